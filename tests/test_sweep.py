@@ -1,0 +1,60 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import sgdx
+from tests.test_fit import DATA, W, dropped_squares, squares
+
+
+@pytest.mark.parametrize("spare", [1, 100_000], ids=["together", "in turn"])
+def test_each_run_is_that_of_fit_and_one_may_diverge(spare):
+    traces = []
+
+    def init(key):
+        return {"w": jax.random.normal(key, (8,)), "spare": jnp.zeros(spare), "id": jnp.array(7)}
+
+    def loss(params, batch, key=None):
+        traces.append(key is not None)
+        return dropped_squares(params["w"], batch, key)
+
+    grid = {"learning_rate": [0.01, 1e4, 0.05], "momentum": [0.0, 0.5]}
+    options = {"batch_size": 11, "epochs": 6, "validation": DATA}
+    runs = sgdx.sweep(loss, init, DATA, optax.sgd, grid, key=[3, 4], **options)
+    assert sum(traces) == 1
+    assert runs.history["loss"].shape == (3, 2, 2, 6)
+    assert runs.params["id"].shape == (3, 2, 2)
+    assert (runs.diverged_at > 0).sum(axis=(1, 2)).tolist() == [0, 4, 0]
+    assert np.isnan(runs.history["loss"][1, ..., -1]).all()
+
+    start = init(jax.random.key(4))
+    alone = sgdx.fit(loss, start, DATA, optax.sgd(0.05, 0.5), key=4, **options)
+    np.testing.assert_allclose(runs.params["w"][2, 1, 1], alone.params["w"], atol=1e-5)
+    np.testing.assert_allclose(runs.history["val_loss"][2, 1, 1], alone.history["val_loss"], 1e-5)
+    np.testing.assert_array_equal(runs.history["step"], alone.history["step"])
+    with pytest.raises(sgdx.DivergenceError) as caught:
+        sgdx.fit(loss, start, DATA, optax.sgd(1e4, 0.0), key=4, **options)
+    assert runs.diverged_at[1, 0, 1] == caught.value.step
+
+
+def test_seeds_alone():
+    keys = jax.random.split(jax.random.key(0), 3)
+    runs = sgdx.sweep(squares, W, DATA, lambda: optax.sgd(0.1), batch_size=2, key=keys)
+    assert runs.params.shape == (3, 8)
+    assert len(set(runs.history["loss"][:, 0])) == 3
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "grid", "message"),
+    [
+        (optax.sgd(0.1), None, "a function that makes the optimizer"),
+        (optax.sgd, [0.1], "grid must be a dict"),
+        (optax.sgd, {"learning_rate": 0.1}, "list of numbers"),
+        (optax.sgd, {"learning_rate": []}, "list of numbers"),
+        (optax.sgd, {"lr": [0.1]}, "'lr'"),
+    ],
+)
+def test_a_mistake_is_named(optimizer, grid, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        sgdx.sweep(squares, W, DATA, optimizer, grid)
