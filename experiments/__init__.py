@@ -1,0 +1,1 @@
+"""Studies that use sgdx on real data: `python -m experiments --list`."""

@@ -1,0 +1,62 @@
+"""One look for every figure, and one colour for each rule."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+# Keyed by the optimizer's name in sgdx. Related rules have related hues.
+COLOURS = {
+    "sgd": "#444444",
+    "momentum": "#0072b2",
+    "nesterov": "#56b4e9",
+    "adagrad": "#009e73",
+    "adadelta": "#a6a019",
+    "rmsprop": "#8c564b",
+    "adam": "#d62728",
+    "adamax": "#f39c12",
+    "nadam": "#a64dc4",
+}
+RULES = tuple(COLOURS)
+LABELS = {rule: rule.capitalize() for rule in RULES} | {"sgd": "SGD", "rmsprop": "RMSprop"}
+
+
+def style(name: str) -> dict[str, Any]:
+    """Keywords for `plot`. A variant, such as "sgd, cosine", is its rule's colour, dashed."""
+    rule, comma, variant = name.partition(",")
+    label = LABELS[rule] + comma + variant
+    return {"color": COLOURS[rule], "label": label, "linestyle": "--" if variant else "-"}
+
+
+def label(name: str) -> str:
+    return style(name)["label"]
+
+
+def figure(columns: int = 1, rows: int = 1, height: float = 3.6) -> tuple[Figure, list[Axes]]:
+    """A figure as wide as a README, and its axes row by row."""
+    fig = Figure(figsize=(9, height * rows), layout="constrained")
+    axes = list(fig.subplots(rows, columns, squeeze=False).flat)
+    for ax in axes:
+        ax.grid(alpha=0.25)
+        ax.spines[["top", "right"]].set_visible(False)
+    return fig, axes
+
+
+def band(ax: Axes, x: Any, runs: Any, **line: Any) -> None:
+    """The mean over seeds (the first axis of `runs`), shaded from the least to the greatest."""
+    (drawn,) = ax.plot(x, np.mean(runs, axis=0), **line)
+    low, high = np.min(runs, axis=0), np.max(runs, axis=0)
+    ax.fill_between(x, low, high, color=drawn.get_color(), alpha=0.15, linewidth=0)
+
+
+def save(fig: Figure, path: Path) -> None:
+    """Write the figure, with one legend below it for the labelled lines of all its axes."""
+    lines = {}
+    for ax in fig.axes:
+        handles, labels = ax.get_legend_handles_labels()
+        lines |= dict(zip(labels, handles, strict=True))
+    if lines:
+        fig.legend(lines.values(), lines, loc="outside lower center", ncols=5, frameon=False)
+    fig.savefig(path, dpi=110)
