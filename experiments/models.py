@@ -47,12 +47,18 @@ def logits(
 
 
 def _affine(layer: Layer, x: jax.Array) -> jax.Array:
-    if layer["w"].ndim == 2:
-        return x.reshape(len(x), -1) @ layer["w"] + layer["b"][None]
-    images = x.reshape(*x.shape[:3], -1)
-    layout = ("NHWC", "HWIO", "NHWC")
-    x = jax.lax.conv_general_dilated(images, layer["w"], (2, 2), "VALID", dimension_numbers=layout)
-    return x + layer["b"][None, None, None]
+    weights = layer["w"]
+    x = x.reshape(len(x), -1) if weights.ndim == 2 else _patches(x, len(weights))
+    x = x @ weights.reshape(x.shape[-1], -1)
+    return x + jnp.broadcast_to(layer["b"], x.shape)
+
+
+def _patches(images: jax.Array, size: int) -> jax.Array:
+    """Square patches at stride 2. Inside a loop on a CPU, this beats `lax.conv` several times."""
+    images = images.reshape(*images.shape[:3], -1)
+    span = images.shape[1] - size + 1
+    corners = itertools.product(range(size), repeat=2)
+    return jnp.concatenate([images[:, i : i + span : 2, j : j + span : 2] for i, j in corners], -1)
 
 
 def loss(layers: list[Layer], batch: Batch) -> jax.Array:

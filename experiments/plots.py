@@ -53,7 +53,7 @@ def band(ax: Axes, x: Any, runs: Any, **line: Any) -> None:
 
 def save(fig: Figure, path: Path) -> None:
     """Write the figure, with one legend below it for the labelled lines of all its axes."""
-    lines = {}
+    lines: dict[str, Any] = {}
     for ax in fig.axes:
         handles, labels = ax.get_legend_handles_labels()
         lines |= dict(zip(labels, handles, strict=True))

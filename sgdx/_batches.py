@@ -115,7 +115,7 @@ class Batches:
         indices = jax.lax.dynamic_slice_in_dim(order, step * self.size, size)
         leaves, tree = jax.tree.flatten(data)
         pairs = zip(leaves, self.shardings, strict=True)
-        return tree.unflatten(_rows(leaf, indices, sharding) for leaf, sharding in pairs)
+        return jax.tree.unflatten(tree, [_rows(leaf, indices, where) for leaf, where in pairs])
 
 
 def _rows(array: jax.Array, indices: jax.Array, sharding: NamedSharding | None) -> jax.Array:

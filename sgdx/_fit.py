@@ -182,8 +182,8 @@ def _first_carry(optimizer: Any, weights: Any, start: Checkpoint) -> Carry:
         state = optimizer.init(weights)
     else:
         state = start.state
-        expected = jax.tree.structure(jax.eval_shape(optimizer.init, weights))
-        if jax.tree.structure(state) != expected:
+        expected: Any = jax.tree.structure(jax.eval_shape(optimizer.init, weights))
+        if expected != jax.tree.structure(state):
             raise ValueError(
                 "the state to carry on from does not fit this optimizer and these parameters: "
                 f"it is {jax.tree.structure(state)}, and they need {expected}"

@@ -35,8 +35,10 @@ def split(params: Any) -> tuple[Any, Any, Skeleton]:
             f"params has no floating-point array to train, got {params!r:.80}. The order of the "
             "arguments is loss, params, data, optimizer"
         )
-    weights = tree.unflatten(x if _is_weight(x) else None for x in leaves)
-    fixed = tree.unflatten(x if _is_array(x) and not _is_weight(x) else None for x in leaves)
+    weights = jax.tree.unflatten(tree, (x if _is_weight(x) else None for x in leaves))
+    fixed = jax.tree.unflatten(
+        tree, (x if _is_array(x) and not _is_weight(x) else None for x in leaves)
+    )
     return weights, fixed, Skeleton(tree, tuple(None if _is_array(x) else x for x in leaves))
 
 

@@ -96,12 +96,12 @@ class Loop:
             def step(index: Any, loop_state: tuple[Carry, _Tally]) -> tuple[Carry, _Tally]:
                 carry, tally = loop_state
                 batch = batches.take(inputs.data, order, index, size)
-                key = {"key": jax.random.fold_in(epoch_key, index)} if takes_key(self.loss) else {}
+                key = jax.random.fold_in(epoch_key, index)
 
                 # A short batch's mean gives each example more weight; its share undoes that.
                 def objective(weights: Any) -> jax.Array:
                     params = self.skeleton.join(weights, inputs.fixed)
-                    return self._loss(params, batch, **key) * (size / batches.size)
+                    return self.batch_loss(params, batch, key) * (size / batches.size)
 
                 carry, value = _descend(optimizer, carry, objective)
                 return carry, _count(tally, value, index, carry.state)
@@ -128,16 +128,17 @@ class Loop:
         if self.metrics is not None:
             row = _checked(self.metrics(params, inputs.validation if validating else inputs.data))
         if validating:
-            row["loss"] = self._loss(params, inputs.validation)
+            row["loss"] = self.batch_loss(params, inputs.validation)
             row = {f"val_{name}": value for name, value in row.items()}
         rates = optax.tree.get_all_with_path(carry.state, "learning_rate", _is_scalar)
         if len(rates) == 1:
             row["learning_rate"] = rates[0][1]
         return {name: jnp.asarray(value, float) for name, value in row.items()}
 
-    def _loss(self, params: Any, batch: Any, **key: jax.Array) -> jax.Array:
+    def batch_loss(self, params: Any, batch: Any, key: jax.Array | None = None) -> jax.Array:
+        keywords = {"key": key} if key is not None and takes_key(self.loss) else {}
         try:
-            value = self.loss(params, batch, **key)
+            value = self.loss(params, batch, **keywords)
         except Exception as error:
             shapes = jax.tree.map(lambda x: x.shape, batch)
             error.add_note(f"sgdx calls loss(params, batch); the batch had shapes {shapes}")

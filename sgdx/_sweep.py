@@ -17,9 +17,8 @@ from sgdx._leaves import split
 from sgdx._loop import Carry, Inputs, Loop, Metrics, takes_key
 from sgdx._stepping import check_optimizer, eval_params
 
-# On a CPU, vmap pays only while a step is mostly overhead: XLA's batched matrix products and
-# convolutions are slower than the same work done run by run.
-_MOST_WEIGHTS_FOR_VMAP_ON_CPU = 1000
+# On a CPU, vmap gains while a step is mostly overhead, and is level at about this size.
+_MOST_WEIGHTS_FOR_VMAP_ON_CPU = 200_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,10 +88,8 @@ def sweep(
     span = range(check_count("epochs", epochs, least=0))
     make = _driver.hashable(optimizer)
 
-    size = sum(leaf[0].size for leaf in jax.tree.leaves(weights))
-    together = jax.default_backend() != "cpu" or size <= _MOST_WEIGHTS_FOR_VMAP_ON_CPU
     with _driver.progress_bar(math.prod(shape) * len(span) * batches.steps, progress) as bar:
-        train = _train if together else _train_in_turn
+        train = _train if _vmap_pays(loop, *starts[0][:2], inputs) else _train_in_turn
         outcome = train(loop, make, values, weights, inputs, span, bar)
     weights, state, history, diverged_at = outcome
     fixed = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(diverged_at), *x.shape)), fixed)
@@ -125,6 +122,22 @@ def _combinations(
     for index in range(math.prod(shape)):
         check_optimizer(optimizer(**{name: x[index].item() for name, x in values.items()}))
     return shape, values
+
+
+def _vmap_pays(loop: Loop, weights: Any, fixed: Any, inputs: Inputs) -> bool:
+    if jax.default_backend() != "cpu":
+        return True
+    if sum(leaf.size for leaf in jax.tree.leaves(weights)) > _MOST_WEIGHTS_FOR_VMAP_ON_CPU:
+        return False
+    # vmap makes convolutions grouped, and XLA runs those at half the speed on a CPU.
+    traced = _first_loss.trace(loop, weights, inputs._replace(fixed=fixed, key=inputs.key[0]))
+    return "conv_general_dilated" not in str(traced.jaxpr)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _first_loss(loop: Loop, weights: Any, inputs: Inputs) -> jax.Array:
+    batch = loop.batches.take(inputs.data, loop.batches.draw(inputs.key), 0, loop.batches.size)
+    return loop.batch_loss(loop.skeleton.join(weights, inputs.fixed), batch, inputs.key)
 
 
 def _train(

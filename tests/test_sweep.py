@@ -8,7 +8,7 @@ import sgdx
 from tests.test_fit import DATA, W, dropped_squares, squares
 
 
-@pytest.mark.parametrize("spare", [1, 100_000], ids=["together", "in turn"])
+@pytest.mark.parametrize("spare", [1, 300_000], ids=["together", "in turn"])
 def test_each_run_is_that_of_fit_and_one_may_diverge(spare):
     traces = []
 
@@ -22,7 +22,7 @@ def test_each_run_is_that_of_fit_and_one_may_diverge(spare):
     grid = {"learning_rate": [0.01, 1e4, 0.05], "momentum": [0.0, 0.5]}
     options = {"batch_size": 11, "epochs": 6, "validation": DATA}
     runs = sgdx.sweep(loss, init, DATA, optax.sgd, grid, key=[3, 4], **options)
-    assert sum(traces) == 1
+    assert sum(traces) <= 2  # one to compile, and one to look for convolutions
     assert runs.history["loss"].shape == (3, 2, 2, 6)
     assert runs.params["id"].shape == (3, 2, 2)
     assert (runs.diverged_at > 0).sum(axis=(1, 2)).tolist() == [0, 4, 0]

@@ -1,7 +1,7 @@
 """The data sets of the studies. Each loader gives (train, test), and each of those is (x, y)."""
 
 from experiments.data._files import DataError, Split, add_folder_argument, split_at
-from experiments.data._images import digits, mnist, mnist_stand_in
+from experiments.data._images import digits, mnist, mnist_for, mnist_stand_in
 from experiments.data._imdb import imdb, imdb_stand_in
 
 __all__ = [
@@ -12,6 +12,7 @@ __all__ = [
     "imdb",
     "imdb_stand_in",
     "mnist",
+    "mnist_for",
     "mnist_stand_in",
     "split_at",
 ]

@@ -3,6 +3,7 @@
 MNIST is by LeCun, Cortes and Burges (CC BY-SA 3.0); the small set is by Alpaydin and Kaynak.
 """
 
+import argparse
 import gzip
 import hashlib
 import zlib
@@ -56,6 +57,11 @@ def mnist(folder: Path | None = None) -> tuple[Split, Split]:
         (x.astype(np.float32) / 255, y.astype(np.int32)),
         (test_x.astype(np.float32) / 255, test_y.astype(np.int32)),
     )
+
+
+def mnist_for(options: argparse.Namespace) -> tuple[Split, Split]:
+    """MNIST as the command line asks: from `--data`, or its stand-in under `--quick`."""
+    return mnist_stand_in() if options.quick else mnist(options.data)
 
 
 def _read(name: str, folder: Path | None) -> np.ndarray:

@@ -22,10 +22,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> Results:
     if (options.mnist or options.data) and not options.quick:
         (train, test), name = data.mnist(options.data), "MNIST"
-        sizes, batch_size, epochs = (784, 500, 300, 10), 100, 6
+        sizes, batch_size, epochs = [784, 500, 300, 10], 100, 6
     else:
         (train, test), name = data.digits(), "scikit-learn's digits"
-        sizes, batch_size, epochs = (64, 128, 10), 20, 2 if options.quick else 30
+        sizes, batch_size, epochs = [64, 128, 10], 20, 2 if options.quick else 30
     params = models.mlp(jax.random.key(0), sizes, options.dtype)
     histories = {}
     for rule in ("sgd", "adam") if options.quick else plots.RULES:
