@@ -1,0 +1,104 @@
+"""One step of one leaf: gather rows, decode, widen, rule, encode, round, scatter rows."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from sgdx import _rows
+from sgdx._rounding import Noise, add_to_weight, as_update
+from sgdx._rule import Rule, call
+from sgdx._state import Stored
+from sgdx._storage import Moments, Word, stored_words
+
+Output = Literal["weight", "update", "direction"]
+
+
+class Leaf(NamedTuple):
+    """The arrays of one leaf."""
+
+    g: Array
+    stored: Stored
+    w: Array | None
+    multiplier: Array | None
+    ids: Array | None
+
+
+class Step(NamedTuple):
+    """What all leaves share at one step."""
+
+    rule: Rule
+    values: Mapping[str, Any]
+    weight_decay: Array | None
+    key: Array
+    output: Output
+
+    def advance(
+        self, leaf: Leaf, salt: Array, words: tuple[Word, ...], decayed: bool
+    ) -> tuple[Stored, Array]:
+        """The leaf's new arrays of state, and its output."""
+        if leaf.ids is None:
+            return self._dense(leaf, Noise(self.key ^ salt, leaf.g.shape), words, decayed)
+        assert leaf.w is not None
+        g = leaf.g.astype(working_dtype(leaf.w))
+        ids, g = _rows.sum_duplicates(leaf.ids, g, len(leaf.w))
+        tables = (leaf.stored, leaf.w)
+        stored, w = jax.tree.map(lambda table: _rows.take(table, ids), tables)
+        noise = Noise(self.key ^ salt, g.shape, ids)
+        new = self._dense(leaf._replace(g=g, stored=stored, w=w), noise, words, decayed)
+        return jax.tree.map(lambda table, rows: _rows.put(table, ids, rows), tables, new)
+
+    def _dense(
+        self, leaf: Leaf, noise: Noise, words: tuple[Word, ...], decayed: bool
+    ) -> tuple[Stored, Array]:
+        w = leaf.w
+        dtype = working_dtype(leaf.g if w is None else w)
+        g = leaf.g.astype(dtype)
+        values = narrowed(self.values, dtype)
+        if leaf.multiplier is not None:
+            values["lr"] = values["lr"] * leaf.multiplier.astype(values["lr"].dtype)
+        if w is not None:
+            values["w"] = w.astype(dtype)
+        s = Moments(words, leaf.stored, dtype, noise)
+        step = call(self.rule.function, _squarable(g, words), s, **values).astype(dtype)
+        if words:
+            # A limit or a sign must not hide an infinite gradient.
+            step = step + 0 * g
+        if decayed:
+            decay = values["lr"] * narrowed(self.weight_decay, dtype)
+            step = step - decay.astype(dtype) * values["w"]
+        if w is not None and self.output == "weight":
+            return stored_words(s), add_to_weight(w, step, noise)
+        if w is not None and self.output == "update":
+            step = as_update(w, step, noise)
+        return stored_words(s), step.astype(update_dtype(leaf.g, w))
+
+
+def working_dtype(x: Array) -> np.dtype:
+    return np.dtype("float32") if x.dtype.itemsize < 4 else x.dtype
+
+
+def update_dtype(g: Array, w: Array | None) -> np.dtype:
+    with jax.numpy_dtype_promotion("standard"):
+        return g.dtype if w is None else jnp.result_type(g, w)
+
+
+def narrowed(values: Any, dtype: np.dtype) -> Any:
+    """Scalars at the width of a leaf's arithmetic."""
+    real = jnp.finfo(dtype).dtype
+    return jax.tree.map(lambda x: x if isinstance(x, bool) else x.astype(real), values)
+
+
+def _squarable(g: Array, words: tuple[Word, ...]) -> Array:
+    """The gradient, limited to what can be squared (2⁶² in float32) if the rule squares it."""
+    squares = [word.dtype for word in words if "square" in word.kinds]
+    if not squares:
+        return g
+    is_double = squares[0] == np.float64 and jnp.finfo(g.dtype).bits == 64
+    limit = np.asarray(2.0 ** (510 if is_double else 62), jnp.finfo(g.dtype).dtype)
+    if jnp.iscomplexobj(g):
+        return lax.complex(lax.clamp(-limit, g.real, limit), lax.clamp(-limit, g.imag, limit))
+    return lax.clamp(-limit, g, limit)

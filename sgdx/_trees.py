@@ -1,0 +1,102 @@
+"""Lining up a user's trees leaf by leaf, with errors that say where they differ."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Path = tuple[str, ...]
+
+
+def is_sparse(x: Any) -> bool:
+    return hasattr(x, "nse")
+
+
+def _is_leaf(x: Any) -> bool:
+    return x is None or is_sparse(x)
+
+
+def flatten(tree: Any) -> tuple[list[Any], Any]:
+    """Leaves and structure, with None as a leaf so that trees with gaps still line up."""
+    return jax.tree.flatten(tree, is_leaf=_is_leaf)
+
+
+@functools.cache
+def _is_inexact(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.inexact)
+
+
+def is_trainable(x: Any) -> bool:
+    """Whether a leaf is floating point, real or complex."""
+    return _is_inexact(x.dtype) if hasattr(x, "dtype") else isinstance(x, float | complex)
+
+
+def zero_update(x: Any) -> Any:
+    """An update that `optax.apply_updates` can add to this leaf without changing it."""
+    if not hasattr(x, "dtype") or jnp.issubdtype(x.dtype, jax.dtypes.extended):
+        return None
+    # The float0 gradient of an integer leaf does not tell its type, so the zero is weakly typed.
+    return jnp.broadcast_to(0, x.shape) if x.dtype == jax.dtypes.float0 else jnp.zeros_like(x)
+
+
+def by_path(tree: Any) -> dict[Path, Any]:
+    pairs = jax.tree.leaves_with_path(tree, is_leaf=_is_leaf)
+    keystr = jax.tree_util.keystr
+    return {tuple(keystr((key,), simple=True) for key in path): x for path, x in pairs}
+
+
+@functools.lru_cache(maxsize=64)
+def paths(treedef: Any) -> list[Path]:
+    return list(by_path(treedef.unflatten([None] * treedef.num_leaves)))
+
+
+def name(path: Path) -> str:
+    return repr("/".join(path)) if path else "the root"
+
+
+def align(tree: Any, treedef: Any, what: str, reference: str) -> list[Any]:
+    """The leaves of a tree of the given structure, in which None may stand for a whole branch."""
+    leaves, own = flatten(tree)
+    if own == treedef:
+        return leaves
+    given, wanted = by_path(tree), paths(treedef)
+    gaps = {path for path, x in given.items() if x is None}
+    missing = [p for p in wanted if p not in given and not gaps.intersection(_prefixes(p))]
+    extra = given.keys() - gaps - set(wanted)
+    if missing or extra:
+        only = {reference: missing, what: sorted(extra)}
+        differences = [f"only {k} has {', '.join(map(name, v[:3]))}" for k, v in only.items() if v]
+        raise ValueError(f"{what} and {reference} are different trees: {'; '.join(differences)}")
+    return [given.get(path) for path in wanted]
+
+
+def _prefixes(path: Path) -> list[Path]:
+    return [path[:length] for length in range(len(path) + 1)]
+
+
+def is_single(x: Any) -> bool:
+    return jax.tree_util.treedef_is_leaf(jax.tree.structure(x))
+
+
+def is_function(x: Any) -> bool:
+    """Tell a function from a tree that can be called, such as an Equinox module."""
+    return callable(x) and (is_single(x) or isinstance(x, jax.tree_util.Partial))
+
+
+def setting_by_leaf(setting: Any, params: Any, what: str) -> list[Any]:
+    """A scalar for each trainable leaf, from a prefix of `params` or a function that gives one."""
+    if params is None:
+        raise ValueError(f"{what} needs the weights: call update(grads, state, params)")
+    given = by_path(setting(params) if is_function(setting) else setting)
+    leaves, treedef = flatten(params)
+
+    def find(path: Path) -> Any:
+        values = [given[prefix] for prefix in _prefixes(path) if prefix in given]
+        if not values or np.ndim(values[0]) != 0:
+            raise ValueError(f"{what} must have one scalar for the weight at {name(path)}")
+        return values[0]
+
+    pairs = zip(paths(treedef), leaves, strict=True)
+    return [find(path) if is_trainable(x) else None for path, x in pairs]
