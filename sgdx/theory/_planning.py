@@ -3,7 +3,6 @@
 import dataclasses
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 
 from sgdx.theory._bounds import diminishing_step_gap, max_step, noise_floor
@@ -11,7 +10,6 @@ from sgdx.theory._constants import Constants, strong_convexity
 from sgdx.theory._numbers import Number, at_least, backend, positive, real, require
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class DiminishingSchedule:
     """The schedule β/(γ + j). Update j = 1, 2, ... is optax's count j − 1."""

@@ -23,7 +23,6 @@ _REACH = 2.0
 _TINY = 1e-30
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class SuggestedSchedule:
     """Rises from `first` to `peak`, holds until update `hold`, then falls as 1/(1 + decay·t).
