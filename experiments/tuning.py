@@ -13,6 +13,7 @@ from experiments import plots
 from experiments.results import Results, print_table, spread
 
 SEEDS = (0, 1, 2)
+_MOST_NOTCHES = 6  # the search ends a factor of 1,000 from the guess
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +62,7 @@ def tune(problem: Problem, rule: Callable[..., Any], guess: float, width: int) -
     while untried:
         trials |= zip(untried, attempt(untried, SEEDS[0]), strict=True)
         best = min(sorted(trials), key=lambda notch: trials[notch]["score"])
-        untried = [n for n in (best - 1, best + 1) if n not in trials and abs(n) < width]
+        untried = [n for n in (best - 1, best + 1) if n not in trials and abs(n) <= _MOST_NOTCHES]
     runs = [trials[best], *(attempt([best], seed)[0] for seed in SEEDS[1:])]
     return {
         "rates": [trials[notch]["rate"] for notch in sorted(trials)],

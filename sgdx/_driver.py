@@ -3,6 +3,7 @@
 import functools
 import inspect
 import numbers
+import re
 import time
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +16,8 @@ from tqdm import tqdm
 
 from sgdx._batches import Batches, count_examples, mesh_sharding
 from sgdx._leaves import Skeleton
-from sgdx._loop import MAX_RECORDS, Carry, Loop, Metrics, takes_key
+from sgdx._loop import MAX_RECORDS, Loop, Metrics, takes_key
+from sgdx._stepping import Carry
 
 History = dict[str, np.ndarray]
 
@@ -31,17 +33,10 @@ def make_loop(
     metrics: Metrics | None,
     monitor: str | None,
 ) -> Loop:
-    signature = inspect.signature(loss)
-    try:
-        signature.bind("params", "batch", **({"key": None} if takes_key(loss) else {}))
-    except TypeError:
-        raise TypeError(
-            "loss must take (params, batch), or (params, batch, key) for dropout, where the name "
-            f"`key` matters and batch is shaped like data; it takes {signature}"
-        ) from None
     if validation is not None:
         count_examples("validation", validation)
-        if takes_key(loss) and signature.parameters["key"].default is signature.empty:
+        key = inspect.signature(loss).parameters.get("key")
+        if key is not None and key.default is key.empty:
             raise TypeError(
                 "validation calls loss without a key: write loss(params, batch, key=None), "
                 "and skip dropout when key is None"
@@ -57,6 +52,19 @@ def check_loss(loss: Any) -> None:
         raise TypeError(
             f"loss must be a function, got {loss!r:.80}. The order of the arguments is "
             "loss, params, data, optimizer"
+        )
+    signature = inspect.signature(loss)
+    try:
+        signature.bind("params", "batch", **({"key": None} if takes_key(loss) else {}))
+        # An optional key under another name would get no key, and train without its dropout.
+        optional = [name for name, p in signature.parameters.items() if p.default is None]
+        fits = takes_key(loss) or not any(re.search("rng|_key$", name) for name in optional)
+    except TypeError:
+        fits = False
+    if not fits:
+        raise TypeError(
+            "loss must take (params, batch), or (params, batch, key) for dropout, where the name "
+            f"`key` matters and batch is shaped like data; it takes {signature}"
         )
 
 
@@ -76,13 +84,14 @@ def as_keys(key: Any, needed: bool) -> jax.Array:
     if key is None or isinstance(key, numbers.Integral):
         return jax.random.key(int(key or 0))
     if isinstance(key, list | tuple | range) and len(key):
-        return jnp.stack([as_keys(one, needed) for one in key])
-    if isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
-        return key
-    if getattr(key, "dtype", None) == np.uint32:
-        return jax.random.wrap_key_data(key)
-    if isinstance(key, jax.Array | np.ndarray) and jnp.issubdtype(key.dtype, jnp.integer):
-        return as_keys(key.tolist(), needed)
+        key = jnp.asarray(key)
+    if isinstance(key, jax.Array | np.ndarray):
+        if jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+            return jnp.asarray(key)
+        if key.dtype == np.uint32:
+            return jax.random.wrap_key_data(jnp.asarray(key))
+        if jnp.issubdtype(key.dtype, jnp.integer):
+            return jax.vmap(jax.random.key)(key.ravel()).reshape(key.shape)
     raise TypeError(f"key must be a JAX random key or an integer seed, got {key!r:.60}")
 
 

@@ -13,8 +13,8 @@ from sgdx import _driver
 from sgdx._batches import Batches, Sampling, check_count
 from sgdx._driver import History
 from sgdx._leaves import split
-from sgdx._loop import Carry, Inputs, Loop, Metrics, takes_key
-from sgdx._stepping import check_optimizer, eval_params
+from sgdx._loop import Inputs, Loop, Metrics, takes_key
+from sgdx._stepping import Carry, check_optimizer, eval_params
 
 
 class Checkpoint(NamedTuple):

@@ -11,7 +11,7 @@ import optax
 
 from sgdx._batches import Batches
 from sgdx._leaves import Skeleton
-from sgdx._stepping import eval_params, holds, take_step
+from sgdx._stepping import Carry, eval_params, find, take_step
 
 # A call fills up to this many rows of history. Its length is an argument and not a shape,
 # so one compilation serves any number of epochs.
@@ -20,12 +20,6 @@ MAX_RECORDS = 1024
 _ORDER_TAG, _LOSS_TAG = 0x5D6_0001, 0x5D6_0002
 
 Metrics = Callable[[Any, Any], Mapping[str, Any]]
-
-
-class Carry(NamedTuple):
-    weights: Any
-    state: Any
-    metric: jax.Array  # waiting for the next update; NaN once delivered
 
 
 class Inputs(NamedTuple):
@@ -156,15 +150,12 @@ def _descend(
 ) -> tuple[Carry, jax.Array]:
     value, grads = jax.value_and_grad(objective)(carry.weights)
     grads = jax.tree.map(jnp.conj, grads)  # JAX gives the conjugate of the steepest ascent
-    state, weights = take_step(
-        optimizer, grads, carry.state, carry.weights, carry.metric, value, objective
-    )
-    return Carry(weights, state, jnp.full_like(carry.metric, jnp.nan)), value
+    return take_step(optimizer, grads, carry, value, objective), value
 
 
 def _count(tally: _Tally, value: jax.Array, index: Any, state: Any) -> _Tally:
     total = tally.total + value.astype(float)
-    if holds(state, optax.ApplyIfFiniteState):  # the caller wants bad batches skipped
+    if find(state, optax.ApplyIfFiniteState):  # the caller wants bad batches skipped
         return _Tally(total, tally.bad_step)
     first_bad = (tally.bad_step == 0) & ~jnp.isfinite(value)
     return _Tally(total, jnp.where(first_bad, index + 1, tally.bad_step))

@@ -14,8 +14,8 @@ from sgdx import _driver
 from sgdx._batches import Batches, Sampling, check_count
 from sgdx._driver import History
 from sgdx._leaves import split
-from sgdx._loop import Carry, Inputs, Loop, Metrics, takes_key
-from sgdx._stepping import check_optimizer, eval_params
+from sgdx._loop import Inputs, Loop, Metrics, takes_key
+from sgdx._stepping import Carry, check_optimizer, eval_params
 
 # On a CPU, vmap gains while a step is mostly overhead, and is level at about this size.
 _MOST_WEIGHTS_FOR_VMAP_ON_CPU = 200_000
@@ -80,10 +80,12 @@ def sweep(
     makes_params = callable(params) and jax.tree_util.all_leaves([params])
     keys = _driver.as_keys(key, makes_params or batches.sampling is not None or takes_key(loss))
     shape, keys = shape + keys.shape, keys.ravel()
-    starts = [split(params(key) if makes_params else params) for key in keys]
+    starts = [split(params(key)) for key in keys] if makes_params else [split(params)]
     skeleton = starts[0][2]
     loop = _driver.make_loop(loss, skeleton, batches, validation, metrics, monitor)
     weights, fixed = _stack([start[:2] for start in starts])
+    if not makes_params:
+        weights, fixed = jax.tree.map(lambda x: x.repeat(len(keys), axis=0), (weights, fixed))
     weights, inputs = _driver.place((weights, Inputs(data, validation, fixed, keys)))
     span = range(check_count("epochs", epochs, least=0))
     make = _driver.hashable(optimizer)

@@ -8,6 +8,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import sgdx
+from sgdx.schedules import on_plateau
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(22, 8)).astype(np.float32)
@@ -16,6 +17,15 @@ DATA = (X, Y)
 W = np.zeros(8, np.float32)
 SGD = optax.sgd(0.05)
 COUNTER = optax.sgd(1.0)
+
+
+@pytest.fixture(autouse=True)
+def quick_compilation():
+    """These runs are tiny, so compiling is nearly all of their time."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
 
 
 def squares(w, batch):
@@ -129,12 +139,50 @@ def test_the_metric_reaches_exactly_one_update():
     assert result.checkpoint.metric == result.history["val_loss"][2]
 
 
+@pytest.mark.parametrize("accumulate", [False, True])
+def test_the_plateau_rule_cuts_once_for_each_failure(accumulate):
+    optimizer = sgdx.sgd(on_plateau(1.0, patience=0))
+    optimizer = optax.MultiSteps(optimizer, 2) if accumulate else optimizer
+    with jax.numpy_dtype_promotion("standard"):  # MultiSteps mixes dtypes
+        result = sgdx.fit(
+            lambda w, _: 0 * w + 1, 0.0, Y[:4], optimizer, batch_size=1, epochs=4, key=0
+        )
+    assert list(result.history["learning_rate"]) == [1, 1, 0.5, 0.25]
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_a_run_in_two_halves_is_identical(dtype):
+    def loss(w, batch, key=None):
+        return dropped_squares(w.astype(jnp.float32), batch, key)
+
+    optimizer = sgdx.nesterov(on_plateau(0.02, patience=0))
+    options = {"batch_size": 8, "key": 5, "validation": (X, -Y)}
+    whole = sgdx.fit(loss, W.astype(dtype), DATA, optimizer, epochs=6, **options)
+    half = sgdx.fit(loss, W.astype(dtype), DATA, optimizer, epochs=3, **options)
+    saved = jax.device_get(half.checkpoint)
+    rest = sgdx.fit(loss, saved, DATA, optimizer, epochs=3, **options)
+    assert whole.history["learning_rate"][3] < whole.history["learning_rate"][2]
+    assert_same((rest.params, rest.checkpoint), (whole.params, whole.checkpoint))
+    assert_same(rest.history, {name: rows[3:] for name, rows in whole.history.items()})
+
+
+def test_nesterov_is_evaluated_at_its_true_iterate():
+    w, velocity = np.zeros(8), np.zeros(8)
+    for _ in range(4):
+        velocity = 0.9 * velocity + 0.05 * 2 * X.T @ (X @ (w - 0.9 * velocity) - Y) / len(X)
+        w -= velocity
+    result = sgdx.fit(squares, W, DATA, sgdx.nesterov(0.05), epochs=4, validation=DATA)
+    np.testing.assert_allclose(result.params, w, atol=1e-6)
+    assert result.history["val_loss"][-1] == pytest.approx(np.mean((X @ w - Y) ** 2), 1e-5)
+
+
 def test_polyak_steps_get_the_loss_of_the_batch():
     w = np.zeros(8)
     for _ in range(3):
         grad = 2 * X.T @ (X @ w - Y) / len(X)
         w -= min(np.mean((X @ w - Y) ** 2) / (grad @ grad), 100) * grad
-    result = sgdx.fit(squares, W, DATA, optax.polyak_sgd(100.0), epochs=3, validation=(X, -Y))
+    optimizer = optax.chain(optax.scale_by_polyak(0.0, 100.0), sgdx.sgd(1.0))
+    result = sgdx.fit(squares, W, DATA, optimizer, epochs=3, validation=(X, -Y))
     np.testing.assert_allclose(result.params, w, rtol=1e-3)
 
 
@@ -165,7 +213,7 @@ def test_only_the_float_arrays_of_a_module_are_trained():
 
     net = eqx.nn.MLP(8, 1, 4, 1, key=jax.random.key(0))
     model = {"net": net, "bias": 0.0, "drop": eqx.nn.Dropout(0.5), "ids": jnp.arange(3), "n": "a"}
-    result = sgdx.fit(loss, model, DATA, optax.rmsprop(0.02), epochs=60)
+    result = sgdx.fit(loss, model, DATA, sgdx.adam(0.05, weight_decay=0.1), epochs=30)
     assert loss(result.params, DATA) < loss(model, DATA) / 2
     assert result.params["bias"] != 0
     assert (result.params["drop"].p, result.params["n"]) == (0.5, "a")
@@ -179,10 +227,10 @@ def test_arrays_stay_intact_and_nothing_compiles_twice():
         traces.append(1)
         return squares(w, batch)
 
-    w, optimizer = jnp.ones(8), optax.rmsprop(0.1)
-    first = sgdx.fit(loss, w, DATA, optimizer, batch_size=11, epochs=3, key=0)
-    sgdx.fit(loss, w, (2 * X, Y), optimizer, batch_size=11, epochs=50, key=1)
-    again = [sgdx.fit(loss, first, DATA, optimizer, batch_size=11, key=0) for _ in range(2)]
+    w = jnp.ones(8)
+    first = sgdx.fit(loss, w, DATA, sgdx.adam(), batch_size=11, epochs=3, key=0)
+    sgdx.fit(loss, w, (2 * X, Y), sgdx.adam(), batch_size=11, epochs=50, key=1)
+    again = [sgdx.fit(loss, first, DATA, sgdx.adam(), batch_size=11, key=0) for _ in range(2)]
     assert len(traces) == 1
     assert_same(w, np.ones(8))
     assert_same(again[0].checkpoint, again[1].checkpoint)
@@ -197,7 +245,7 @@ def test_sharded_weights_and_data(axis_type):
     w = jax.device_put(W, NamedSharding(mesh, P("model")))
     data = jax.device_put(DATA, NamedSharding(mesh, P("data")))
     options = {"batch_size": 7 if axis_type == AxisType.Auto else 6, "epochs": 2, "key": 0}
-    optimizer = optax.sgd(0.05, momentum=0.9)
+    optimizer = sgdx.adam(0.05)
     result = sgdx.fit(loss, w, data, optimizer, **options)
     expected = sgdx.fit(loss, W, DATA, optimizer, **options)
     np.testing.assert_allclose(result.params, expected.params, atol=1e-5)
@@ -253,12 +301,14 @@ PLATEAU = optax.chain(SGD, optax.contrib.reduce_on_plateau())
         ({"loss": lambda w, batch: batch[0] @ w}, r"scalar.*float32\[22\]"),
         ({"loss": lambda w, batch: (w[0], w[1])}, "scalar"),
         ({"loss": lambda w, x, y: 0.0}, r"must take \(params, batch\)"),
+        ({"loss": lambda w, batch, rng=None: 0.0}, "the name `key` matters"),
         ({"loss": lambda w, batch, key: 0.0, "validation": DATA}, "key=None"),
         ({"metrics": squares}, "dict of scalars"),
         ({"metrics": lambda w, batch: {"loss": 0.0}}, "has already"),
         ({"monitor": "val_loss"}, "not in the history"),
         ({"params": sgdx.Checkpoint(W, optax.adam(1.0).init(W))}, "does not fit this optimizer"),
         ({"optimizer": PLATEAU}, "use sgdx.schedules.on_plateau"),
+        ({"optimizer": optax.chain(optax.polyak_sgd(), on_plateau(1.0))}, "one of the two"),
     ],
 )
 def test_a_mistake_is_named(mistake, message):

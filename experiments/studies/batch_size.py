@@ -14,8 +14,8 @@ import sgdx
 from experiments import data, models, plots, tuning
 from experiments.results import Results, print_table, spread
 
-EPOCHS = 3
-SAMPLES_PER_RECORD = 2000
+EPOCHS = 10
+SAMPLES_PER_RECORD = 5000
 INIT = functools.partial(models.mlp, sizes=(784, 32, 10))
 
 

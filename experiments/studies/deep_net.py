@@ -13,7 +13,7 @@ import sgdx
 from experiments import data, models, plots, tuning
 from experiments.results import Results, print_table
 
-BATCH_SIZE = 128
+BATCH_SIZE, EPOCHS = 128, 5
 NETS: dict[str, Any] = {
     "dense net": functools.partial(models.mlp, sizes=(784, 1000, 1000, 10)),
     "convolutional net": models.conv_net,
@@ -36,17 +36,20 @@ add_arguments = data.add_folder_argument
 def run(options: argparse.Namespace) -> Results:
     train, test = data.mnist_for(options)
     train, validation = data.split_at(train, 256 if options.quick else 55_040)  # whole batches
-    epochs = 2 if options.quick else 5
-    steps = epochs * math.ceil(len(train[1]) / BATCH_SIZE)
+    steps = EPOCHS * math.ceil(len(train[1]) / BATCH_SIZE)
 
     def cosine_sgd(learning_rate: Any) -> Any:
         return sgdx.sgd(optax.cosine_decay_schedule(learning_rate, steps))
 
     rules = {name: (getattr(sgdx, name), guess) for name, guess in GUESSES.items()}
     rules["sgd, cosine"] = (cosine_sgd, GUESSES["sgd"])
-    settings = {"batch_size": BATCH_SIZE, "epochs": epochs, "validation": validation}
+    settings = {"batch_size": BATCH_SIZE, "epochs": EPOCHS, "validation": validation}
+    nets = NETS
+    if options.quick:
+        nets = {"small net": functools.partial(models.mlp, sizes=(784, 64, 10))}
+        rules = {"adagrad": (sgdx.adagrad, 0.01)}
     results = {}
-    for net, init in list(NETS.items())[-1 if options.quick else 0 :]:
+    for net, init in nets.items():
         problem = tuning.Problem(
             models.dropout_loss, init, train, test, models.metrics, "val_loss", settings
         )
@@ -60,7 +63,7 @@ def travel(problem: tuning.Problem, optimizer: Any) -> list[float]:
     """How far the weights move in each epoch."""
     start = params = problem.init(jax.random.key(0))
     distances = []
-    for _ in range(problem.options["epochs"]):
+    for _ in range(EPOCHS):
         start = sgdx.fit(
             problem.loss, start, problem.train, optimizer, batch_size=BATCH_SIZE, key=0
         )
