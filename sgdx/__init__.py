@@ -1,6 +1,6 @@
 """SGD and its variants for JAX: right in 16-bit, fast, and compatible with optax."""
 
-from sgdx import schedules, theory
+from sgdx import ports, schedules, theory
 from sgdx._convert import convert_state
 from sgdx._directions import (
     scale_by_adadelta,
@@ -62,6 +62,7 @@ __all__ = [
     "nadam",
     "nadamw",
     "nesterov",
+    "ports",
     "radam",
     "rmsprop",
     "round_stochastically",

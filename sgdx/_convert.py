@@ -5,26 +5,27 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array
 
-from sgdx import _engine, _hyperparameters, _rules, _state, _trees
+from sgdx import _hyperparameters, _rules, _state, _trees
 from sgdx._leaf import working_dtype
 from sgdx._optimizer import Direction, PyTree
 from sgdx._optimizers import sgd
+from sgdx._recipe import Recipe
 from sgdx._rounding import Noise, salt, step_key
 from sgdx._state import DirectionState, State
 from sgdx._storage import Word
 
 # For each kind of optax state, our names for its fields. A rule picks those that it has.
-_OPTAX_FIELDS: dict[type, dict[str, tuple[str, ...]]] = {
-    optax.TraceState: {"trace": ("trace",)},
-    optax.ScaleByRssState: {"sum_of_squares": ("G",)},
-    optax.ScaleByAdaDeltaState: {"e_g": ("E",), "e_x": ("D",)},
-    optax.ScaleByRmsState: {"nu": ("E",)},
-    optax.ScaleByAdamState: {"mu": ("m",), "nu": ("v", "u")},
-    optax.ScaleByAmsgradState: {"mu": ("m",), "nu": ("v",), "nu_max": ("v_max",)},
-    optax.ScaleByLionState: {"mu": ("m",)},
+_OPTAX_FIELDS: dict[str, dict[str, tuple[str, ...]]] = {
+    "TraceState": {"trace": ("v",)},
+    "ScaleByRssState": {"sum_of_squares": ("G",)},
+    "ScaleByAdaDeltaState": {"e_g": ("E",), "e_x": ("D",)},
+    "ScaleByRmsState": {"nu": ("E",)},
+    "ScaleByRmsWithCountState": {"nu": ("E",)},
+    "ScaleByAdamState": {"mu": ("m",), "nu": ("v", "u")},
+    "ScaleByAmsgradState": {"mu": ("m",), "nu": ("v",), "nu_max": ("v_max",)},
+    "ScaleByLionState": {"mu": ("m",)},
 }
 
 
@@ -86,7 +87,7 @@ def _optax_count(state: Any) -> Array:
     return jnp.array(counts[0] if counts else 0, jnp.int32)
 
 
-def _after(recipe: _engine.Recipe, state: Any, count: Array) -> Any:
+def _after(recipe: Recipe, state: Any, count: Array) -> Any:
     """A fresh state with the scalars of one that has taken `count` steps."""
     used = dict(recipe.hyperparameters)
     if recipe.rule == _rules.NADAM:
@@ -105,21 +106,21 @@ def _optax_moments(state: Any, optimizer: Direction, fresh: Any) -> dict[str, An
     rule = optimizer.settings.recipe.rule
     found = []
     for link in _links(state):
-        if type(link) in _OPTAX_FIELDS:
-            for field, names in _OPTAX_FIELDS[type(link)].items():
+        if type(link).__name__ in _OPTAX_FIELDS:
+            for field, names in _OPTAX_FIELDS[type(link).__name__].items():
                 name = next((name for name in names if name in rule.moments), names[0])
                 found.append((name, getattr(link, field)))
         elif getattr(link, "_fields", None) not in ((), ("count",)):
             raise TypeError(
                 f"cannot convert a {type(link).__name__}; pass the state of one optax optimizer"
             )
-    if rule in (_rules.MOMENTUM, _rules.NESTEROV) and [name for name, _ in found] == ["trace"]:
-        return {"v": _velocity(found[0][1], optimizer, fresh.learning_rate)}
     if sorted(name for name, _ in found) != sorted(rule.moments):
         raise ValueError(
             f"the optax state holds the moments {[name for name, _ in found]}, but the optimizer "
             f"is {rule.name}, with the moments {list(rule.moments)}"
         )
+    if rule in (_rules.MOMENTUM, _rules.NESTEROV):
+        return {"v": _velocity(found[0][1], optimizer, fresh.learning_rate)}
     return dict(found)
 
 

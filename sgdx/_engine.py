@@ -1,7 +1,7 @@
 """Lifts a rule on one array to a compiled step on a tree."""
 
 import inspect
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,39 +11,11 @@ from jax import Array
 from sgdx import _hyperparameters, _state, _storage, _trees
 from sgdx._hyperparameters import value_at
 from sgdx._leaf import Leaf, Output, Step, narrowed, working_dtype
-from sgdx._plateau import Plateau, PlateauState
+from sgdx._plateau import Plateau
+from sgdx._recipe import Recipe
 from sgdx._rounding import is_16_bit, salt, step_key
 from sgdx._rule import Rule, call
 from sgdx._transformation import Bundle
-
-
-class Recipe(NamedTuple):
-    """A rule and its settings. A `scale_by_*` transformation has no learning rate."""
-
-    rule: Rule
-    hyperparameters: dict[str, Any]
-    precision: _storage.Precision
-    learning_rate: Any = None
-    weight_decay: Any = None
-
-    def rate(self, count: Array, plateau: PlateauState) -> Array:
-        if isinstance(self.learning_rate, Plateau):
-            return self.learning_rate.rate(plateau)
-        return value_at(self.learning_rate, count, "learning_rate")
-
-    def values(self, state: Any) -> tuple[dict[str, Any], dict[str, Array]]:
-        return _hyperparameters.evaluate(
-            self.rule, self.hyperparameters, state.count, state.log_products
-        )
-
-    def words(self, w: Any, path: _trees.Path) -> tuple[_storage.Word, ...]:
-        """The layout in which a weight's moments start."""
-        dtype = jnp.result_type(w)
-        if dtype.itemsize < 2:
-            raise TypeError(
-                f"the weight at {_trees.name(path)} is {dtype}; sgdx trains 16 bits and wider"
-            )
-        return _storage.layout(self.rule, self.precision, dtype)
 
 
 def _tick(recipe: Recipe, state: Any, value: Any, output: Output) -> tuple[Step, Any]:
@@ -60,7 +32,7 @@ def _tick(recipe: Recipe, state: Any, value: Any, output: Output) -> tuple[Step,
         state = state._replace(learning_rate=values["lr"].astype(state.learning_rate.dtype))
     decay = recipe.weight_decay
     decay = None if decay is None else value_at(decay, count, "weight_decay")
-    return Step(recipe.rule, values, decay, step_key(count), output), state
+    return Step(recipe, values, decay, step_key(count), output), state
 
 
 @jax.jit(static_argnames=("treedef", "decayed", "output"))

@@ -9,8 +9,9 @@ import numpy as np
 from jax import Array, lax
 
 from sgdx import _rows
+from sgdx._recipe import Recipe
 from sgdx._rounding import Noise, add_to_weight, as_update
-from sgdx._rule import Rule, call
+from sgdx._rule import call
 from sgdx._state import Stored
 from sgdx._storage import Moments, Word, stored_words
 
@@ -30,7 +31,7 @@ class Leaf(NamedTuple):
 class Step(NamedTuple):
     """What all leaves share at one step."""
 
-    rule: Rule
+    recipe: Recipe
     values: Mapping[str, Any]
     weight_decay: Array | None
     key: Array
@@ -44,7 +45,7 @@ class Step(NamedTuple):
             return self._dense(leaf, Noise(self.key ^ salt, leaf.g.shape), words, decayed)
         assert leaf.w is not None
         g = leaf.g.astype(working_dtype(leaf.w))
-        ids, g = _rows.sum_duplicates(leaf.ids, g, len(leaf.w))
+        ids, g = _rows.sum_duplicates(leaf.ids, g, leaf.w)
         tables = (leaf.stored, leaf.w)
         stored, w = jax.tree.map(lambda table: _rows.take(table, ids), tables)
         noise = Noise(self.key ^ salt, g.shape, ids)
@@ -62,14 +63,18 @@ class Step(NamedTuple):
             values["lr"] = values["lr"] * leaf.multiplier.astype(values["lr"].dtype)
         if w is not None:
             values["w"] = w.astype(dtype)
+        if self.recipe.prepare_gradient:
+            g = self.recipe.prepare_gradient(g)
+        decay = narrowed(self.weight_decay, dtype).astype(dtype) if decayed else None
+        if decay is not None and self.recipe.coupled:
+            g, decay = g + decay * values["w"], None
         s = Moments(words, leaf.stored, dtype, noise)
-        step = call(self.rule.function, _squarable(g, words), s, **values).astype(dtype)
+        step = call(self.recipe.rule.function, _squarable(g, words), s, **values).astype(dtype)
         if words:
             # A limit or a sign must not hide an infinite gradient.
             step = step + 0 * g
-        if decayed:
-            decay = values["lr"] * narrowed(self.weight_decay, dtype)
-            step = step - decay.astype(dtype) * values["w"]
+        if decay is not None:
+            step = step - values["lr"].astype(dtype) * decay * values["w"]
         if w is not None and self.output == "weight":
             return stored_words(s), add_to_weight(w, step, noise)
         if w is not None and self.output == "update":

@@ -2,16 +2,16 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any, NamedTuple, TypeAlias, get_args
+from typing import Any, NamedTuple, TypeAlias, TypedDict, get_args
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from sgdx import _checks, _engine, _hyperparameters, _plateau, _rows, _state, _trees
-from sgdx._engine import Recipe
 from sgdx._hyperparameters import Hyperparameter
 from sgdx._leaf import Output
+from sgdx._recipe import Recipe
 from sgdx._rule import Rule
 from sgdx._state import DirectionState, State
 from sgdx._storage import Precision
@@ -19,6 +19,14 @@ from sgdx._transformation import Bundle, Transformation
 
 PyTree: TypeAlias = Any
 LearningRate: TypeAlias = Hyperparameter | _plateau.OnPlateau | PyTree
+
+
+class Extras(TypedDict, total=False):
+    """The arguments of `from_rule` that a port offers beside its library's own."""
+
+    mask: PyTree
+    multipliers: PyTree
+    state_precision: Precision
 
 
 class Settings(NamedTuple):
@@ -41,7 +49,7 @@ class Direction(Transformation):
     def _init(self, params: PyTree) -> Any:
         recipe, initial = self.settings.recipe, self.settings.initial or {}
         leaves, treedef = _trees.flatten(params)
-        stored = [
+        stored: list[_state.Stored] = [
             _state.start(recipe.words(w, path), w, initial) if _trees.is_trainable(w) else {}
             for path, w in zip(_trees.paths(treedef), leaves, strict=True)
         ]
@@ -215,6 +223,8 @@ def from_rule(
         learning_rate = learning_rate.settings
     elif _trees.is_function(learning_rate) or _trees.is_single(learning_rate):
         _checks.check_hyperparameters(_checks.NON_NEGATIVE, learning_rate=learning_rate)
+    elif any(_trees.is_trainable(x) and jnp.ndim(x) for x in jax.tree.leaves(learning_rate)):
+        raise TypeError("learning_rate is a tree of arrays, not rates; the weights go to opt.init")
     elif multipliers is None:
         learning_rate, multipliers = 1.0, learning_rate
     else:

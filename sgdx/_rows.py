@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.experimental.buffer_callback import buffer_callback
 
 from sgdx import _trees
 
@@ -28,7 +29,7 @@ def gather_rows(params: Any, rows: Any) -> Any:
 
 @jax.jit
 def _gather(table: Array, ids: Array) -> Array:
-    return table.at[_in_table(ids, len(table))].get(mode="fill", fill_value=0)
+    return take(table, _in_table(ids, table), mode="fill")
 
 
 def ids_by_leaf(rows: Any, leaves: Sequence[Any], treedef: Any) -> list[Any]:
@@ -56,25 +57,68 @@ def _checked(ids: Any, table: Any, name: str) -> Any:
     return ids if isinstance(ids, Array) else np.where(ids < len(table), np.maximum(ids, -1), -1)
 
 
-def _in_table(ids: Array, size: int) -> Array:
-    """The ids, with `size` for each one outside the table, which indexing then skips."""
+def _in_table(ids: Array, table: Array) -> Array:
+    """The ids, with the table's length for each one outside it, which indexing then skips."""
+    if jax.typeof(ids).sharding.mesh.explicit_axes:
+        ids = _resharded(ids, jax.typeof(ids).sharding.update(spec=jax.P()))
     ids = ids if ids.dtype.itemsize == 8 else ids.astype(jnp.int32)
-    return jnp.where((ids >= 0) & (ids < size), ids, size).astype(jnp.int32)
+    return jnp.where((ids >= 0) & (ids < len(table)), ids, len(table)).astype(jnp.int32)
 
 
-def sum_duplicates(ids: Array, g: Array, size: int) -> tuple[Array, Array]:
-    """One id and one summed gradient for each row touched; spare places get the id `size`."""
-    g = g.reshape(ids.size, *g.shape[ids.ndim :])
-    ids = _in_table(ids, size).ravel()
-    ordered = jnp.sort(ids, stable=False)
-    place = jnp.searchsorted(ordered, ids, method="scan_unrolled")
-    distinct = jnp.full_like(ids, size).at[place].set(ids, mode="promise_in_bounds")
-    return distinct, jnp.zeros_like(g).at[place].add(g, mode="promise_in_bounds")
+def _with_first_axis_whole(x: Array, axes: int = 1) -> Any:
+    """On an explicit mesh, the sharding of rows picked from `x`; elsewhere None."""
+    sharding = jax.typeof(x).sharding
+    if not sharding.mesh.explicit_axes:
+        return None
+    return sharding.update(spec=jax.P(*[None] * axes, *sharding.spec[1:]))
 
 
-def take(table: Array, ids: Array) -> Array:
-    return table.at[ids].get(mode="clip")
+def _resharded(x: Array, sharding: Any) -> Array:
+    return x if sharding is None else jax.sharding.reshard(x, sharding)
+
+
+def sum_duplicates(ids: Array, g: Array, table: Array) -> tuple[Array, Array]:
+    """One id and one summed gradient for each row touched; spare places get an id past the end."""
+    g = _resharded(g, _with_first_axis_whole(table, ids.ndim)).reshape(ids.size, *table.shape[1:])
+    ids = _in_table(ids, table).ravel()
+    place = jnp.searchsorted(jnp.sort(ids, stable=False), ids)
+    distinct = jnp.full_like(ids, len(table)).at[place].set(ids)
+    return distinct, jnp.zeros_like(g).at[place].add(g, out_sharding=_with_first_axis_whole(g))
+
+
+def take(table: Array, ids: Array, mode: str = "clip") -> Array:
+    sharding = _with_first_axis_whole(table, ids.ndim)
+    return table.at[ids].get(mode=mode, fill_value=0, out_sharding=sharding)
 
 
 def put(table: Array, ids: Array, rows: Array) -> Array:
-    return table.at[ids].set(rows, mode="drop")
+    if _scatter_copies(table):
+        return jax.lax.platform_dependent(table, ids, rows, cpu=_put_on_host, default=_scatter)
+    return _scatter(table, ids, rows)
+
+
+def _scatter(table: Array, ids: Array, rows: Array) -> Array:
+    sharding = jax.typeof(table).sharding if _with_first_axis_whole(table) else None
+    return table.at[ids].set(rows, mode="drop", out_sharding=sharding)
+
+
+def _scatter_copies(table: Array) -> bool:
+    """Before jax 0.11.2, the CPU widens a whole bfloat16 table to scatter one row into it."""
+    is_large = table.size >= 2**16 and jax.typeof(table).sharding.mesh.size <= 1
+    return jax.version.__version_info__ < (0, 11, 2) and table.dtype == jnp.bfloat16 and is_large
+
+
+@jax.custom_jvp
+def _put_on_host(table: Array, ids: Array, rows: Array) -> Array:
+    def write(context: Any, out: Any, table: Any, ids: Any, rows: Any) -> None:
+        out, ids, rows = map(np.asarray, (out, ids, rows))
+        out[ids[ids < len(out)]] = rows[ids < len(out)]
+
+    like = jax.ShapeDtypeStruct(table.shape, table.dtype)
+    in_place = buffer_callback(write, like, input_output_aliases={0: 0}, vmap_method="sequential")
+    return in_place(table, ids, rows)
+
+
+@_put_on_host.defjvp
+def _put_on_host_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    return _scatter(*primals), _scatter(tangents[0], primals[1], tangents[2])

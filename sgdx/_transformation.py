@@ -77,7 +77,7 @@ class Transformation(optax.GradientTransformationExtraArgs):
     def _update(self, updates: Any, state: Any, params: Any, **extra_args: Any) -> Any:
         raise NotImplementedError
 
-    def _key(self) -> Hashable:
+    def _key(self) -> tuple[Any, ...]:
         leaves, treedef = jax.tree.flatten(self.settings)
         return type(self), treedef, tuple(map(_ByValue, leaves))
 

@@ -1,0 +1,198 @@
+"""`torch.optim`'s optimizers, without the `params` argument: those go to `init` and `step`.
+
+`weight_decay` is added to the gradient, as in torch, except where it is called decoupled.
+
+>>> opt = Adam(lr=0.5, betas=(0.9, 0.99), maximize=True)
+>>> print(f"{opt.step(3.0, opt.init(1.0), 1.0)[1]:.3f}")
+1.500
+"""
+
+from typing import Any, Unpack
+
+import jax.numpy as jnp
+from jax import Array
+from jax.tree_util import Partial
+
+from sgdx import _checks, _rules
+from sgdx._hyperparameters import Hyperparameter
+from sgdx._optimizer import Extras, LearningRate, Optimizer, from_rule
+from sgdx._rule import Rule
+from sgdx.ports import _variants
+from sgdx.ports._variants import is_zero
+from sgdx.schedules import nadam_momentum
+
+__all__ = ["SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop"]
+
+Betas = tuple[Hyperparameter, Hyperparameter]
+
+
+class Options(Extras, total=False):
+    """`maximize`, and torch's choices of implementation, none of which changes a trajectory.
+
+    The step here is always fused, capturable and differentiable.
+    """
+
+    maximize: bool
+    foreach: bool | None
+    fused: bool | None
+    capturable: bool
+    differentiable: bool
+
+
+def _gradient(maximize: bool, allow_complex: bool, g: Array) -> Array:
+    if jnp.iscomplexobj(g) and not allow_complex:
+        raise TypeError(
+            "torch adapts the two parts of a complex weight separately; hold them as real weights"
+        )
+    return -g if maximize else g
+
+
+def _port(
+    rule: Rule,
+    lr: Any,
+    weight_decay: Any,
+    options: Options,
+    decoupled: bool = False,
+    **hyperparameters: Any,
+) -> Optimizer:
+    if unknown := options.keys() - Options.__annotations__.keys():
+        raise TypeError(f"torch's optimizer has no argument {', '.join(sorted(unknown))}")
+    extras: dict[str, Any] = {k: v for k, v in options.items() if k in Extras.__annotations__}
+    optimizer = from_rule(rule, lr, weight_decay, **extras, **hyperparameters)
+    is_linear = rule in (_rules.SGD, _variants.TRACE)
+    prepare = Partial(_gradient, bool(options.get("maximize")), is_linear)
+    return _variants.with_gradient(optimizer, not decoupled, prepare)
+
+
+def _split(betas: Betas) -> dict[str, Any]:
+    if not isinstance(betas, tuple | list) or len(betas) != 2:
+        raise ValueError(f"betas must be a pair, not {betas!r}")
+    _checks.check_hyperparameters(_checks.DECAY, **{"betas[0]": betas[0], "betas[1]": betas[1]})
+    return {"b1": betas[0], "b2": betas[1]}
+
+
+def SGD(
+    lr: LearningRate = 1e-3,
+    momentum: Hyperparameter = 0,
+    dampening: Hyperparameter = 0,
+    weight_decay: Hyperparameter = 0,
+    nesterov: bool = False,
+    **options: Unpack[Options],
+) -> Optimizer:
+    """v ← momentum·v + (1 − dampening)·g, from v = g;  θ ← θ − lr·v."""
+    if nesterov and (is_zero(momentum) or not is_zero(dampening)):
+        raise ValueError("nesterov=True needs a momentum and no dampening, as in torch")
+    if is_zero(momentum):
+        return _port(_rules.SGD, lr, weight_decay, options)
+    own = {"momentum": momentum, "dampening": dampening, "nesterov": nesterov}
+    return _port(_variants.TRACE, lr, weight_decay, options, False, **own)
+
+
+def Adagrad(
+    lr: LearningRate = 1e-2,
+    lr_decay: Hyperparameter = 0,
+    weight_decay: Hyperparameter = 0,
+    initial_accumulator_value: float = 0,
+    eps: Hyperparameter = 1e-10,
+    **options: Unpack[Options],
+) -> Optimizer:
+    """θ ← θ − lr / (1 + (t − 1)·lr_decay) · g / (√G + ε)."""
+    _checks.check_hyperparameters(_checks.NON_NEGATIVE, lr_decay=lr_decay)
+    own = {"lr_decay": lr_decay, "eps": eps, "initial": {"G": initial_accumulator_value}}
+    return _port(_variants.TORCH_ADAGRAD, lr, weight_decay, options, False, **own)
+
+
+def Adadelta(
+    lr: LearningRate = 1.0,
+    rho: Hyperparameter = 0.9,
+    eps: Hyperparameter = 1e-6,
+    weight_decay: Hyperparameter = 0,
+    **options: Unpack[Options],
+) -> Optimizer:
+    """The rule of `sgdx.adadelta`."""
+    return _port(_rules.ADADELTA, lr, weight_decay, options, rho=rho, eps=eps)
+
+
+def RMSprop(
+    lr: LearningRate = 1e-2,
+    alpha: Hyperparameter = 0.99,
+    eps: Hyperparameter = 1e-8,
+    weight_decay: Hyperparameter = 0,
+    momentum: Hyperparameter = 0,
+    centered: bool = False,
+    **options: Unpack[Options],
+) -> Optimizer:
+    """v ← momentum·v + g / (√E + ε);  θ ← θ − lr·v. If centred, E is the variance of g."""
+    _checks.check_hyperparameters(_checks.FRACTION if centered else _checks.DECAY, alpha=alpha)
+    rule, own = _variants.rmsprop(
+        alpha, eps, momentum, centered, eps_in_sqrt=False, rate_in_velocity=False
+    )
+    return _port(rule, lr, weight_decay, options, **own)
+
+
+def Adam(
+    lr: LearningRate = 1e-3,
+    betas: Betas = (0.9, 0.999),
+    eps: Hyperparameter = 1e-8,
+    weight_decay: Hyperparameter = 0,
+    amsgrad: bool = False,
+    *,
+    decoupled_weight_decay: bool = False,
+    **options: Unpack[Options],
+) -> Optimizer:
+    """The rule of `sgdx.adam`. AMSGrad takes the maximum of v before correcting its bias."""
+    rule, own = _variants.adam(amsgrad, eps_uncorrected=False)
+    return _port(
+        rule, lr, weight_decay, options, decoupled_weight_decay, eps=eps, **_split(betas), **own
+    )
+
+
+def AdamW(
+    lr: LearningRate = 1e-3,
+    betas: Betas = (0.9, 0.999),
+    eps: Hyperparameter = 1e-8,
+    weight_decay: Hyperparameter = 1e-2,
+    amsgrad: bool = False,
+    **options: Unpack[Options],
+) -> Optimizer:
+    """`Adam` with decoupled weight decay: θ ← θ − lr·weight_decay·θ."""
+    return Adam(lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay=True, **options)
+
+
+def Adamax(
+    lr: LearningRate = 2e-3,
+    betas: Betas = (0.9, 0.999),
+    eps: Hyperparameter = 1e-8,
+    weight_decay: Hyperparameter = 0,
+    **options: Unpack[Options],
+) -> Optimizer:
+    """u ← max(β₂u, |g| + ε);  θ ← θ − lr·m̂ / u."""
+    return _port(_variants.INNER_EPS_ADAMAX, lr, weight_decay, options, eps=eps, **_split(betas))
+
+
+def NAdam(
+    lr: LearningRate = 2e-3,
+    betas: Betas = (0.9, 0.999),
+    eps: Hyperparameter = 1e-8,
+    weight_decay: Hyperparameter = 0,
+    momentum_decay: Hyperparameter = 4e-3,
+    decoupled_weight_decay: bool = False,
+    **options: Unpack[Options],
+) -> Optimizer:
+    """The rule of `sgdx.nadam`, but m ← β₁m + (1 − β₁)g."""
+    own = _split(betas) | {"eps": eps, "mu": nadam_momentum(betas[0], momentum_decay)}
+    return _port(_variants.STEADY_NADAM, lr, weight_decay, options, decoupled_weight_decay, **own)
+
+
+def RAdam(
+    lr: LearningRate = 1e-3,
+    betas: Betas = (0.9, 0.999),
+    eps: Hyperparameter = 1e-8,
+    weight_decay: Hyperparameter = 0,
+    decoupled_weight_decay: bool = False,
+    **options: Unpack[Options],
+) -> Optimizer:
+    """The rule of `sgdx.radam`, with ε added to √v before its bias is corrected."""
+    own = _split(betas) | {"eps": eps, "eps_root": 0.0, "threshold": 5.0}
+    own |= {"eps_uncorrected": True, "nesterov": False}
+    return _port(_variants.RADAM, lr, weight_decay, options, decoupled_weight_decay, **own)
