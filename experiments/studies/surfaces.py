@@ -64,7 +64,7 @@ def choose_rate(surface: Surface, rule: str, paths: np.ndarray) -> int:
     if surface.minimum is None:  # Nothing to tune for: a larger rate always falls faster.
         return int(np.abs(RATES - (1 if rule == "adadelta" else 0.01)).argmin())
     low, high = surface.corners
-    (inside,) = ((paths >= low) & (paths <= high)).all((1, 2)).nonzero()
+    inside = np.flatnonzero(((paths >= low) & (paths <= high)).all((1, 2)))
     heights = surface.height(paths[inside, :, 0], paths[inside, :, 1])
     return int(inside[np.log(heights + ARRIVED / 10).mean(1).argmin()])
 

@@ -27,7 +27,7 @@ class Estimate(Constants):
     Attributes:
         L_converged, c_converged: whether Lanczos pinned that value to 1%. If not, the true L is
             larger, or the true c smaller.
-        examples: how many examples were used.
+        examples, sampled: how many examples were used, and whether those were only a sample.
         passes: the cost, in Hessian-vector products over the whole data set.
         ahead: rough constants where a short descent ended; None under negative curvature.
         decrease, distance: how far that descent lowered the loss and moved the parameters. They
@@ -37,6 +37,7 @@ class Estimate(Constants):
     L_converged: bool
     c_converged: bool
     examples: int
+    sampled: bool
     passes: float
     ahead: Constants | None
     decrease: float
@@ -57,6 +58,8 @@ class Estimate(Constants):
             f"L = {self.L:.4g}, c = {self.c:.4g}, M = {self.M:.4g}, M_V = {self.M_V:.4g}",
             f"Local estimates from {self.examples} examples: they need not hold elsewhere.",
         ]
+        if self.sampled:
+            lines.append("That is a sample, which tends to overstate L and understate c.")
         if self.negative_curvature:
             lines.append("The curvature is negative: only the nonconvex results apply.")
         if not self.L_converged:
@@ -122,6 +125,7 @@ def estimate(
         L_converged=here.L_converged,
         c_converged=here.c_converged,
         examples=examples,
+        sampled=examples < count,
         passes=objective.evaluations * examples / count,
         ahead=None if there is None else Constants(there.L, there.c, there.M, there.M_V),
         decrease=0.0 if there is None else here.loss - there.loss,

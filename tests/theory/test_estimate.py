@@ -84,7 +84,7 @@ def test_a_sample_of_a_net_with_16_bit_integer_and_static_leaves():
     found = theory.estimate(loss, as_params(flat.astype(jnp.bfloat16)), data, key=0, examples=10)
     assert_allclose([found.c, found.L], [exact[0], np.abs(exact).max()], rtol=1e-3)
     assert found.negative_curvature and found.ahead is None and found.examples == 10
-    assert "curvature is negative" in str(found)
+    assert "curvature is negative" in str(found) and "a sample" in str(found)
 
 
 def test_compiled_code_neither_holds_the_data_nor_grows_with_it():

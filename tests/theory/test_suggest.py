@@ -5,10 +5,11 @@ import dataclasses
 import numpy as np
 import pytest
 
+import sgdx
 from sgdx import theory
 from sgdx.theory import Constants
 
-FLAGS = {"L_converged": True, "c_converged": True, "examples": 9, "passes": 1}
+FLAGS = {"L_converged": True, "c_converged": True, "examples": 9, "sampled": False, "passes": 1}
 
 
 def final_gaps(curvatures, noise, step_sizes):
@@ -70,3 +71,11 @@ def test_it_is_a_hashable_schedule_that_ends_at_its_budget():
     assert hash(schedule) == hash(dataclasses.replace(schedule))
     with pytest.raises(ValueError, match="steps"):
         theory.suggest(Constants(1, 0.1, 1, 0), batch_size=1, steps=0)
+
+
+def test_sgd_takes_both_kinds_of_schedule():
+    constants, w = Constants(4, 1, 1, 0), np.ones(2, np.float32)
+    suggested = theory.suggest(constants, batch_size=1, steps=9)
+    for schedule, first in [(suggested, 0.4), (theory.diminishing_schedule(constants), 0.25)]:
+        optimizer = sgdx.sgd(schedule)
+        np.testing.assert_allclose(optimizer.update(w, optimizer.init(w), w)[0], -first)

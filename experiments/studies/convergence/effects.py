@@ -78,4 +78,6 @@ def report(results: Results, folder: Path) -> None:
         paths.loglog(range(1, len(gaps)), gaps[1:], **plots.style(rule))
         paths.annotate(f" $T^{{-{rates[rule].rate:.2f}}}$", (len(gaps), gaps[-1]), va="center")
     paths.set(title="Acceleration", xlabel="updates, T", ylabel="gap", xlim=(1, 4 * len(gaps)))
+    for ax in fig.axes:
+        ax.minorticks_off()
     plots.save(fig, folder / "convergence-effects.png")

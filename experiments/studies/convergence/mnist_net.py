@@ -19,21 +19,26 @@ BUDGET = Budget(batch_size=100, epochs=2, seeds=1)
 
 
 def run(options: argparse.Namespace) -> Results:
-    split, test = data.digits() if options.quick else data.mnist(options.data)
+    split, test = (
+        data.split_at(data.digits()[0], 1000) if options.quick else data.mnist(options.data)
+    )
     sizes = (64, 8, 10) if options.quick else (784, 500, 300, 10)
     problem = Problem("net", models.loss, models.mlp(jax.random.key(0), sizes), split)
     start = time.perf_counter()
     found = theory.estimate(problem.loss, problem.start, split, key=0)
     seconds, gigabytes = time.perf_counter() - start, peak_gigabytes()
     schedule = suggestion(problem, found, BUDGET)
-    ours, grid = train(problem, BUDGET, schedule), train(problem, BUDGET)
 
     @jax.jit
     def score(runs: Any, index: tuple[int, ...], split: data.Split, test: data.Split) -> Any:
         layers = jax.tree.map(lambda x: x[index], runs)
         return models.loss(layers, split), models.metrics(layers, test)["error"]
 
-    scores = {f"{rate:.2g}": score(grid, (i, 0), split, test) for i, rate in enumerate(GRID)}
+    scores = {}
+    if not options.quick:
+        grid = train(problem, BUDGET)
+        scores = {f"{rate:.2g}": score(grid, (i, 0), split, test) for i, rate in enumerate(GRID)}
+    ours = train(problem, BUDGET, schedule)
     scores[f"suggest, peak {schedule.peak:.2g}"] = score(ours, (0,), split, test)
     return {"estimate": str(found), "seconds": seconds, "gigabytes": gigabytes, "scores": scores}
 

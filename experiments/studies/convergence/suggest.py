@@ -78,11 +78,11 @@ class Gaps:
     def of(self, runs: Any, shape: tuple[int, ...]) -> np.ndarray:
         """The gap of each run; infinite if it diverged."""
         runs = _double(runs)
-        losses = [
+        values = [
             self._loss(jax.tree.map(lambda x, at=index: x[at], runs), self._data)
             for index in np.ndindex(shape)
         ]
-        losses = np.array(losses, float).reshape(shape)
+        losses = np.array(values, float).reshape(shape)
         return np.where(losses < 1e30, losses - self._least, np.inf)
 
 

@@ -77,6 +77,7 @@ def report(results: Results, folder: Path) -> None:
         ax.loglog(updates, measured, color=plots.COLOURS["sgd"], label="measured")
         ax.loglog(updates, bound, color="#e7298a", linestyle="--", label="bound")
         ax.set(xlabel="updates", ylabel=quantity)
+        ax.minorticks_off()
         ax.set_title(title, fontsize=10)
     print_table(["Theorem", "Greatest measured / bound", "At the end"], rows)
     plots.save(fig, folder / "convergence-theorems.png")
