@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 # Keyed by the optimizer's name in sgdx. Related rules have related hues.
 COLOURS = {
@@ -51,6 +53,13 @@ def band(ax: Axes, x: Any, runs: Any, **line: Any) -> None:
     ax.fill_between(x, low, high, color=drawn.get_color(), alpha=0.15, linewidth=0)
 
 
+def plain_log(axis: Axis) -> None:
+    """Label a short logarithmic axis at 1, 2 and 5 times each power of ten, as plain numbers."""
+    axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axis.set_major_formatter("{x:g}")
+    axis.set_minor_formatter("")
+
+
 def save(fig: Figure, path: Path) -> None:
     """Write the figure, with one legend below it for the labelled lines of all its axes."""
     lines: dict[str, Any] = {}
@@ -58,5 +67,6 @@ def save(fig: Figure, path: Path) -> None:
         handles, labels = ax.get_legend_handles_labels()
         lines |= dict(zip(labels, handles, strict=True))
     if lines:
-        fig.legend(lines.values(), lines, loc="outside lower center", ncols=5, frameon=False)
+        columns = len(lines) if len(lines) <= 6 else 5
+        fig.legend(lines.values(), lines, loc="outside lower center", ncols=columns, frameon=False)
     fig.savefig(path, dpi=110)

@@ -104,8 +104,13 @@ def print_tuned(
     print_table(["Rule", "Best η", *columns.values(), *beside, "Test error, %"], rows)
 
 
-def plot_tuned(curves: Axes, search: Axes, tuned: Results, entry: str, label: str) -> None:
-    """An entry of the history by epoch at the best rate, and its last value by rate."""
+def plot_tuned(
+    curves: Axes, search: Axes, tuned: Results, entry: str, label: str, zoom: float
+) -> None:
+    """An entry of the history by epoch at the best rate, and its last value by rate.
+
+    The axes end at `zoom` times the worst rule's best score.
+    """
     for name, result in tuned.items():
         runs = np.array(result["runs"][entry])
         plots.band(curves, np.arange(runs.shape[1]) + 1, runs, **plots.style(name))
@@ -113,3 +118,6 @@ def plot_tuned(curves: Axes, search: Axes, tuned: Results, entry: str, label: st
     curves.set(xlabel="epoch", ylabel=label)
     curves.locator_params(axis="x", integer=True)
     search.set(xlabel="learning rate η", ylabel=f"final {label}", xscale="log")
+    bests = [min(result["scores"]) for result in tuned.values()]
+    for ax in curves, search:
+        ax.set_ylim(0.95 * min(np.min(r["runs"][entry]) for r in tuned.values()), zoom * max(bests))

@@ -96,6 +96,8 @@ def plot(results: Results, path: Path) -> None:
         plots.band(curves, range(1, LONG_EPOCHS + 1), result["errors"], **plots.style(name))
     cells.set(xlabel="Zeiler's test error, %", ylabel="our test error, %", title="Every cell")
     cells.set(xscale="log", yscale="log")
+    plots.plain_log(cells.xaxis)
+    plots.plain_log(cells.yaxis)
     curves.set(xlabel="epoch", ylabel="test error, %", title="The chosen cells")
     curves.locator_params(axis="x", integer=True)
     plots.save(fig, path)

@@ -128,6 +128,7 @@ def plot(results: Results, path: Path) -> None:
             plots.band(top, x, result["runs"]["val_loss"], linewidth=1, **line)
             plots.band(bottom, x, 100 - errors, linewidth=1, **line)
             top.set(xscale="log", yscale="log", xlabel=clock)
+            plots.plain_log(top.yaxis)
             bottom.set(xscale="log", xlabel=clock, ylim=(80, 98))
     axes[0].set(ylabel="validation loss")
     axes[3].set(ylabel="validation accuracy, %")

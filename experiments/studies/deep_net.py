@@ -13,7 +13,7 @@ import sgdx
 from experiments import data, models, plots, tuning
 from experiments.results import Results, print_table
 
-BATCH_SIZE, EPOCHS = 128, 5
+BATCH_SIZE, EPOCHS = 128, 4
 NETS: dict[str, Any] = {
     "dense net": functools.partial(models.mlp, sizes=(784, 1000, 1000, 10)),
     "convolutional net": models.conv_net,
@@ -85,7 +85,7 @@ def report(results: Results, folder: Path) -> None:
                 if "travel" in result
             ),
         )
-        tuning.plot_tuned(curves, search, tuned, "val_loss", "validation loss")
+        tuning.plot_tuned(curves, search, tuned, "val_loss", "validation loss", zoom=2)
         curves.set(title=net)
         search.set(title=net)
     plots.save(fig, folder / "deep-net.png")

@@ -59,5 +59,5 @@ def run(options: argparse.Namespace) -> Results:
 def report(results: Results, folder: Path) -> None:
     tuning.print_tuned(results, {"loss": "Training cost"}, PUBLISHED)
     fig, (curves, search) = plots.figure(2)
-    tuning.plot_tuned(curves, search, results, "loss", "training cost")
+    tuning.plot_tuned(curves, search, results, "loss", "training cost", zoom=1.6)
     plots.save(fig, folder / "imdb.png")

@@ -38,5 +38,5 @@ def run(options: argparse.Namespace) -> Results:
 def report(results: Results, folder: Path) -> None:
     tuning.print_tuned(results, {"val_loss": "Training cost"}, PUBLISHED)
     fig, (curves, search) = plots.figure(2)
-    tuning.plot_tuned(curves, search, results, "val_loss", "training cost")
+    tuning.plot_tuned(curves, search, results, "val_loss", "training cost", zoom=1.35)
     plots.save(fig, folder / "logistic-mnist.png")

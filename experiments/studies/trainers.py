@@ -60,7 +60,7 @@ def report(results: Results, folder: Path) -> None:
             errors = np.minimum(result["errors"], 90).T  # a diverged net is as good as guessing
             plots.band(ax, RATES, errors, marker="o", ms=3, **plots.style(name))
         ax.set(xlabel="learning rate η", ylabel="validation error, %", xscale="log")
-    close.set(ylim=(2, 10), title="Close up")
+    close.set(ylim=(3, 10), title="Close up")
     whole.set(title="All rates")
     plots.save(fig, folder / "trainers.png")
 
