@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sgdx._rounding import is_16_bit
-from sgdx._transformation import is_number
+from sgdx._transformation import Transformation, is_number
 
 
 class Range(NamedTuple):
@@ -29,6 +29,10 @@ COUNTING = Range("a whole number, at least 1", lambda x: 1 <= x < 2**31 and x ==
 def check_numbers(allowed: Range, **values: Any) -> None:
     """Raise unless each value is a real scalar in the range."""
     for name, value in values.items():
+        if isinstance(value, Transformation):
+            raise TypeError(
+                f"{name} must be a real number; on_plateau works only as the learning_rate"
+            )
         if not is_number(value) or jnp.iscomplexobj(value):
             raise TypeError(f"{name} must be a real number, not {value!r}")
         if np.ndim(value) != 0:

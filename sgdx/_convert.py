@@ -121,7 +121,11 @@ def _optax_moments(state: Any, optimizer: Direction, fresh: Any) -> dict[str, An
         )
     if rule in (_rules.MOMENTUM, _rules.NESTEROV):
         return {"v": _velocity(found[0][1], optimizer, fresh.learning_rate)}
-    return dict(found)
+    moments = dict(found)
+    if moments.keys() == {"E", "v"}:
+        # optax's RMSprop keeps its velocity after the rate, and so with the opposite sign.
+        moments["v"] = jax.tree.map(jnp.negative, moments["v"])
+    return moments
 
 
 def _velocity(trace: PyTree, optimizer: Direction, rate: Array) -> PyTree:

@@ -69,7 +69,7 @@ class Step(NamedTuple):
         if decay is not None and self.recipe.coupled:
             g, decay = g + decay * values["w"], None
         s = Moments(words, leaf.stored, dtype, noise)
-        step = call(self.recipe.rule.function, _squarable(g, words), s, **values).astype(dtype)
+        step = call(self.recipe.rule.function, _limited(g, words), s, **values).astype(dtype)
         if words:
             # A limit or a sign must not hide an infinite gradient.
             step = step + 0 * g
@@ -97,13 +97,18 @@ def narrowed(values: Any, dtype: np.dtype) -> Any:
     return jax.tree.map(lambda x: x if isinstance(x, bool) else x.astype(real), values)
 
 
-def _squarable(g: Array, words: tuple[Word, ...]) -> Array:
-    """The gradient, limited to what can be squared (2⁶² in float32) if the rule squares it."""
-    squares = [word.dtype for word in words if "square" in word.kinds]
-    if not squares:
+def _limited(g: Array, words: tuple[Word, ...]) -> Array:
+    """The gradient, held to a size whose square (2⁶² in float32) or peak can be stored.
+
+    All moments see the same limited gradient, so a rule that divides by its size is unaffected.
+    """
+    unsigned = {k: w.dtype for w in words for k in w.kinds if k in ("square", "peak")}
+    if not unsigned:
         return g
-    is_double = squares[0] == np.float64 and jnp.finfo(g.dtype).bits == 64
-    limit = np.asarray(2.0 ** (510 if is_double else 62), jnp.finfo(g.dtype).dtype)
+    real = jnp.finfo(g.dtype).dtype
+    is_double = real == np.float64 and np.float64 in unsigned.values()
+    exponent = 1020 if is_double else 124
+    limit = np.asarray(2.0 ** (exponent // 2 if "square" in unsigned else exponent), real)
     if jnp.iscomplexobj(g):
         return lax.complex(lax.clamp(-limit, g.real, limit), lax.clamp(-limit, g.imag, limit))
     return lax.clamp(-limit, g, limit)

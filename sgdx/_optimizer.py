@@ -182,7 +182,8 @@ def _gradients(given: list[Any], trained: list[bool], treedef: Any) -> list[Any]
 
 
 def _multipliers(multipliers: PyTree, params: PyTree) -> list[Any]:
-    found = _trees.setting_by_leaf(multipliers, params, "a tree of learning rates")
+    what = "a tree of rates (if it is a schedule, wrap it in a function)"
+    found = _trees.setting_by_leaf(multipliers, params, what)
     for path, x in zip(_trees.paths(_trees.flatten(params)[1]), found, strict=True):
         if x is not None:
             _checks.check_numbers(_checks.NON_NEGATIVE, **{f"the rate at {_trees.name(path)}": x})

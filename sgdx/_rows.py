@@ -54,7 +54,7 @@ def _checked(ids: Any, table: Any, name: str) -> Any:
     if np.ndim(table) == 0 or len(table) == 0:
         raise ValueError(f"rows has ids for {name}, which has no rows: shape {np.shape(table)}")
     # JAX would wrap a 64-bit id into 32 bits, perhaps onto another row.
-    return ids if isinstance(ids, Array) else np.where(ids < len(table), np.maximum(ids, -1), -1)
+    return ids if isinstance(ids, Array) else np.clip(np.int64(ids), -1, len(table))
 
 
 def _in_table(ids: Array, table: Array) -> Array:
@@ -78,11 +78,11 @@ def _resharded(x: Array, sharding: Any) -> Array:
 
 
 def sum_duplicates(ids: Array, g: Array, table: Array) -> tuple[Array, Array]:
-    """One id and one summed gradient for each row touched; spare places get an id past the end."""
+    """One id and one summed gradient for each row touched; spare places get ids past the end."""
     g = _resharded(g, _with_first_axis_whole(table, ids.ndim)).reshape(ids.size, *table.shape[1:])
     ids = _in_table(ids, table).ravel()
     place = jnp.searchsorted(jnp.sort(ids, stable=False), ids)
-    distinct = jnp.full_like(ids, len(table)).at[place].set(ids)
+    distinct = (len(table) + 1 + jnp.arange(ids.size, dtype=ids.dtype)).at[place].set(ids)
     return distinct, jnp.zeros_like(g).at[place].add(g, out_sharding=_with_first_axis_whole(g))
 
 
@@ -99,7 +99,7 @@ def put(table: Array, ids: Array, rows: Array) -> Array:
 
 def _scatter(table: Array, ids: Array, rows: Array) -> Array:
     sharding = jax.typeof(table).sharding if _with_first_axis_whole(table) else None
-    return table.at[ids].set(rows, mode="drop", out_sharding=sharding)
+    return table.at[ids].set(rows, mode="drop", unique_indices=True, out_sharding=sharding)
 
 
 def _scatter_copies(table: Array) -> bool:

@@ -1,0 +1,1 @@
+"""sgdx beside optax and torch: `python -m experiments.benchmark`."""

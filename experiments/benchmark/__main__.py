@@ -1,0 +1,52 @@
+"""Time sgdx beside optax, and beside torch where it is installed, on JAX's default device."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+import optax
+
+from experiments import results
+from experiments.benchmark import contenders, interfaces, steps, timing
+
+SECTIONS = {
+    "rules": steps.rules,
+    "trees": steps.trees,
+    "compile": steps.compiling,
+    "rows": interfaces.rows,
+    "eager": interfaces.eager,
+    "fit": interfaces.fit,
+    "sweep": interfaces.sweep,
+    "training": interfaces.training,
+}
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(prog="python -m experiments.benchmark", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    parser.add_argument("--rules", nargs="+", choices=contenders.RULES, help="for every section")
+    parser.add_argument("--dtypes", nargs="+", choices=steps.DTYPES, help="for every section")
+    parser.add_argument("--quick", action="store_true", help="tiny sizes, to see that it runs")
+    parser.add_argument("--out", type=Path, default=Path("results/benchmark.json"))
+    options = parser.parse_args(arguments)
+    options.bandwidth = timing.bandwidth(options.quick)
+    machine = f"jax {jax.__version__}, optax {optax.__version__}, {jax.devices()[0].device_kind}"
+    print(f"{machine}; x += y moves {options.bandwidth / 1e9:.0f} GB/s")
+    saved = {"machine": machine, "bandwidth": options.bandwidth}
+    options.out.parent.mkdir(parents=True, exist_ok=True)
+    for name in options.only:
+        print(f"\n{SECTIONS[name].__doc__}", flush=True)
+        rows = saved[name] = list(SECTIONS[name](options))
+        header = list(dict.fromkeys(column for row in rows for column in row))
+        results.print_table(header, ([_show(row.get(k, "")) for k in header] for row in rows))
+        results.save(saved, options.out)
+
+
+def _show(cell: object) -> object:
+    return format(cell, ".0f" if cell >= 100 else ".3g") if isinstance(cell, float) else cell
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

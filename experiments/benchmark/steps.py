@@ -1,0 +1,98 @@
+"""The compiled optimizer step, by rule, by type and by tree."""
+
+import itertools
+import time
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from tqdm import tqdm
+
+from experiments.benchmark import contenders, workloads
+from experiments.benchmark.timing import Stepper, interleaved, size_in_bytes
+
+Row = dict[str, Any]
+DTYPES = ("float32", "bfloat16", "float16")
+EIGHT_BIT_RULES = ("adam", "adamax", "nadam")
+
+
+def cases(options: Namespace, rules: Any = ("adam",), dtypes: Any = DTYPES[:2]) -> Any:
+    """The (dtype, rule) pairs to time: those asked for, or else the section's own."""
+    if options.quick:
+        rules, dtypes = ["adam"], ["bfloat16"]
+    pairs = itertools.product(options.dtypes or dtypes, options.rules or rules)
+    return tqdm(list(pairs), leave=False, disable=None)
+
+
+def _compare(rule: str, shapes: Any, dtype: str, options: Namespace) -> Row:
+    grads, params = (workloads.arrays(shapes, dtype, seed) for seed in (0, 1))
+    builders: dict[str, Callable[[], contenders.Contender]] = {
+        "step": lambda: contenders.ours(rule, params),
+        "update": lambda: contenders.ours(rule, params, "update"),
+        "optax": lambda: contenders.theirs(rule, params),
+    }
+    if rule in EIGHT_BIT_RULES:
+        builders["8-bit"] = lambda: contenders.ours(rule, params, precision="8bit")
+    steppers = {}
+    for name, build in builders.items():
+        step, state = build()
+        steppers[name] = Stepper(step, grads, state, params)
+        del state
+    calls: dict[str, Callable[[], Any]] = dict(steppers)
+    if contenders.HAS_TORCH and not options.quick:
+        calls["torch"] = contenders.torch_step(rule, grads, params)
+    ms = interleaved(calls, options.quick)
+    count, ours, theirs = (
+        sum(w.size for w in jax.tree.leaves(params)),
+        steppers["step"],
+        steppers["optax"],
+    )
+    # The least that a step can move: read the gradient, read and write everything else.
+    least = size_in_bytes(grads) + 2 * ours.held_bytes
+    return {
+        **{
+            f"{name} ms": ms.get(name, "") for name in ("step", "update", "8-bit", "optax", "torch")
+        },
+        **{f"{name} x": ms["optax"] / ms[name] for name in builders if name != "optax"},
+        "bandwidth %": 100 * least / (ms["step"] / 1e3) / options.bandwidth,
+        "bytes": f"{ours.held_bytes / count:.0f} / {theirs.held_bytes / count:.0f}",
+        "temp MB": f"{ours.temporary_bytes / 1e6:.0f} / {theirs.temporary_bytes / 1e6:.0f}",
+        "compile s": f"{ours.compile_seconds:.1f} / {theirs.compile_seconds:.1f}",
+    }
+
+
+def rules(options: Namespace) -> Iterator[Row]:
+    """A 25M-parameter transformer. "x" is optax's time over ours; "a / b" is ours / optax's."""
+    shapes = workloads.TINY if options.quick else workloads.TRANSFORMER
+    for dtype, rule in cases(options, contenders.RULES, DTYPES):
+        yield {"weights": dtype, "rule": rule} | _compare(rule, shapes, dtype, options)
+
+
+def trees(options: Namespace) -> Iterator[Row]:
+    """The same on other trees."""
+    for name, shapes in (
+        {"two leaves": [(3,), (2, 2)]} if options.quick else workloads.TREES
+    ).items():
+        for dtype, rule in cases(options):
+            yield {"tree": name, "weights": dtype, "rule": rule} | _compare(
+                rule, shapes, dtype, options
+            )
+
+
+def compiling(options: Namespace) -> Iterator[Row]:
+    """Seconds on 1,000 leaves, from cold: to trace and compile, and from `init` to a first step."""
+    shapes = workloads.small_leaves(2 if options.quick else 1000)
+    for dtype, rule in cases(options):
+        grads, params = (workloads.arrays(shapes, dtype, seed) for seed in (0, 1))
+        row: Row = {"weights": dtype, "rule": rule}
+        for name, build in {"sgdx": contenders.ours, "optax": contenders.theirs}.items():
+            if not options.quick:
+                jax.clear_caches()
+            start = time.perf_counter()
+            step, state = build(rule, params)
+            stepper = Stepper(step, grads, state, params)
+            jax.block_until_ready(stepper())
+            row[f"{name} compile"] = stepper.compile_seconds
+            row[f"{name} first step"] = time.perf_counter() - start
+        yield row | {"compile x": row["optax compile"] / row["sgdx compile"]}

@@ -1,0 +1,67 @@
+"""Timing that treats every contender alike."""
+
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+ROUNDS = 7
+SECONDS_A_TURN = 0.05
+
+
+def seconds(call: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    jax.block_until_ready(call())
+    return time.perf_counter() - start
+
+
+def interleaved(calls: Mapping[str, Callable[[], Any]], quick: bool) -> dict[str, float]:
+    """Median milliseconds a call. Contenders take turns, so that drift falls on all of them."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(1 if quick else ROUNDS):
+        for name, call in calls.items():
+            # Untimed: it compiles at first, and later lets the last contender's threads settle.
+            seconds(call)
+            turn = [seconds(call)]
+            while sum(turn) < SECONDS_A_TURN and not quick:
+                turn.append(seconds(call))
+            times[name] += turn
+    return {name: 1e3 * float(np.median(values)) for name, values in times.items()}
+
+
+class Stepper:
+    """Calls `step(inputs, state, params)`, compiled and donated, on its own results."""
+
+    def __init__(self, step: Callable[..., Any], inputs: Any, state: Any, params: Any) -> None:
+        self.inputs, self.carry = inputs, jax.tree.map(jnp.copy, (state, params))
+        jitted = jax.jit(step, donate_argnums=(1, 2), keep_unused=True)
+        start = time.perf_counter()
+        self.compiled = jitted.lower(inputs, *self.carry).compile()
+        self.compile_seconds = time.perf_counter() - start
+
+    def __call__(self) -> Any:
+        self.carry = self.compiled(self.inputs, *self.carry)
+        return self.carry
+
+    @property
+    def held_bytes(self) -> int:
+        return size_in_bytes(self.carry)
+
+    @property
+    def temporary_bytes(self) -> int:
+        memory: Any = self.compiled.memory_analysis()
+        return memory.temp_size_in_bytes
+
+
+def size_in_bytes(tree: Any) -> int:
+    return sum(x.nbytes for x in jax.tree.leaves(tree))
+
+
+def bandwidth(quick: bool) -> float:
+    """Bytes a second of `x += y` on arrays far larger than any cache."""
+    x = jnp.ones(2**10 if quick else 2**26)
+    add = Stepper(lambda y, state, x: (state, x + y), x, (), x)
+    return 3 * x.nbytes / interleaved({"add": add}, quick)["add"] * 1e3

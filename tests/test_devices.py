@@ -1,0 +1,112 @@
+"""Eight simulated devices, and lowering for accelerators."""
+
+import contextlib
+import re
+
+import chex
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from jax import NamedSharding, P
+from jax.sharding import AxisType
+
+import sgdx
+from tests.common import RULES, make, normal
+
+SPECS = {"wide": P("x", "y"), "narrow": P("x", None), "half": P(None, ("x", "y"))}
+DTYPES = {"wide": "float32", "narrow": "bfloat16", "half": "float16"}
+WEIGHTS = {name: normal((32, 128), 0, dtype) for name, dtype in DTYPES.items()}
+GRADS = {name: normal((32, 128), 1, dtype) for name, dtype in DTYPES.items()}
+MESHES = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+COLLECTIVE = re.compile("all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter")
+
+
+def shardings_on(kind):
+    mesh = jax.make_mesh((4, 2), ("x", "y"), (kind, kind))
+    return mesh, {name: NamedSharding(mesh, spec) for name, spec in SPECS.items()}
+
+
+def assert_follows(state, shardings):
+    for path, x in jax.tree.leaves_with_path(state.moments):
+        assert x.sharding.is_equivalent_to(shardings[path[-1].key], x.ndim)
+
+
+@MESHES
+@pytest.mark.parametrize("jit", [jax.jit, lambda f: f])
+@pytest.mark.parametrize("set_mesh", [jax.set_mesh, contextlib.nullcontext])
+def test_state_starts_sharded_like_the_weights(kind, jit, set_mesh):
+    mesh, shardings = shardings_on(kind)
+    w = jax.device_put(WEIGHTS, shardings)
+    with set_mesh(mesh):
+        for opt in (sgdx.amsgrad(), sgdx.ports.optax.adagrad(0.1)):
+            assert_follows(jit(opt.init)(w), shardings)
+
+
+@MESHES
+@pytest.mark.parametrize(
+    ("rule", "precision"),
+    [("adam", "auto"), ("adam", "8bit"), ("adadelta", "auto"), ("nesterov", "16bit")],
+)
+def test_a_sharded_step_is_the_same_and_needs_no_collective(kind, rule, precision):
+    opt, (_, shardings) = make(rule, state_precision=precision), shardings_on(kind)
+    g, w = jax.device_put((GRADS, WEIGHTS), (shardings, shardings))
+    found = opt.step(g, opt.init(w), w)
+    compiled = jax.jit(opt.step).lower(g, *found).compile()
+    assert not COLLECTIVE.search(compiled.as_text())
+    found = compiled(g, *found)
+    assert_follows(found[0], shardings)
+    wanted = opt.step(GRADS, *opt.step(GRADS, opt.init(WEIGHTS), WEIGHTS))
+    chex.assert_trees_all_equal(*jax.device_get((found, wanted)))
+
+
+@MESHES
+def test_rows_of_sharded_tables_with_sharded_ids(kind):
+    opt, (mesh, shardings) = sgdx.adam(0.1), shardings_on(kind)
+    ids = jnp.array([3, 30, 3, -1, 9, 17, 40, 0])
+
+    @jax.jit
+    def train(w, ids):
+        rows = dict.fromkeys(w, ids)
+        return opt.step(sgdx.gather_rows(w, rows), opt.init(w), w, rows=rows)
+
+    with jax.set_mesh(mesh):
+        found = train(jax.device_put(WEIGHTS, shardings), jax.device_put(ids, P("x")))
+    chex.assert_trees_all_equal(*jax.device_get((found, train(WEIGHTS, ids))))
+
+
+@pytest.mark.parametrize("precision", ["auto", "8bit"])
+def test_tree_map_params_gives_the_specs_for_shard_map(precision):
+    opt, (mesh, shardings) = sgdx.adam(0.1, state_precision=precision), shardings_on(AxisType.Auto)
+    specs = optax.tree_map_params(
+        opt,
+        lambda x, spec: None if x is None else spec,
+        jax.eval_shape(opt.init, WEIGHTS),
+        SPECS,
+        transform_non_params=lambda _: P(),
+        is_leaf=lambda x: x is None,
+    )
+
+    @jax.jit
+    @jax.shard_map(mesh=mesh, in_specs=(SPECS, SPECS), out_specs=(specs, SPECS))
+    def train(g, w):
+        return opt.step(g, opt.init(w), w)
+
+    state, found = train(*jax.device_put((GRADS, WEIGHTS), (shardings, shardings)))
+    assert_follows(state, shardings)
+    # A shard cannot know its place, so its rounding noise is not that of the whole array.
+    wanted = opt.step(GRADS, opt.init(WEIGHTS), WEIGHTS)[1]
+    found, wanted = jax.tree.map(lambda x: jax.device_get(x.astype(float)), (found, wanted))
+    chex.assert_trees_all_close(found, wanted, atol=0.08)
+    chex.assert_trees_all_close(*jax.tree.map(jnp.mean, (found, wanted)), atol=2e-3)
+
+
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("precision", ["32bit", "16bit", "8bit"])
+def test_lowers_for_gpu_and_tpu(rule, precision):
+    opt = make(rule, state_precision=precision)
+    w = WEIGHTS | {"table": jax.ShapeDtypeStruct((2**16, 2), jnp.bfloat16)}
+    step = jax.jit(lambda g, state, w, ids: opt.step(g, state, w, rows={"table": ids}))
+    arguments = (GRADS | {"table": jnp.ones((3, 2))}, jax.eval_shape(opt.init, w), w, jnp.arange(3))
+    exported = jax.export.export(step, platforms=["cuda", "tpu"])(*arguments)
+    assert "custom_call" not in exported.mlir_module()

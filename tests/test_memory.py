@@ -1,0 +1,51 @@
+"""With donated buffers, no step holds a copy or a temporary the size of a weight."""
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import sgdx
+from tests.common import RULES, make, via_update
+
+ELEMENTS = 2**20
+SHAPES = {"float32": (2**14, 64), "bfloat16": (2**14, 64), "float16": (2**10, 8, 2, 64)}
+WEIGHTS = {dtype: jax.ShapeDtypeStruct(shape, dtype) for dtype, shape in SHAPES.items()}
+CASES = [(rule, "auto") for rule in RULES] + [
+    *((rule, "8bit") for rule in ("adam", "adamax", "nadam")),
+    *((rule, bits) for rule in ("nesterov", "adadelta", "adam") for bits in ("16bit", "32bit")),
+]
+
+
+def assert_in_place(opt, step):
+    state = jax.eval_shape(opt.init, WEIGHTS)
+    lowered = jax.jit(step, donate_argnums=(1, 2)).lower(WEIGHTS, state, WEIGHTS)
+    memory = lowered.compile().memory_analysis()
+    unaliased = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    assert memory.temp_size_in_bytes + unaliased < ELEMENTS / 4
+
+
+@pytest.mark.parametrize("interface", ["step", "update", "rows"])
+@pytest.mark.parametrize(("rule", "precision"), CASES)
+def test_steps_are_in_place(rule, precision, interface):
+    opt = make(rule, state_precision=precision, weight_decay=0.1 if precision == "auto" else None)
+
+    def rows(grads, state, params):
+        ids = jax.tree.map(lambda g: g[:4, 0].ravel()[:4].astype(jnp.int32), grads)
+        return opt.step(jax.tree.map(lambda g: g[:4], grads), state, params, rows=ids)
+
+    assert_in_place(opt, {"step": opt.step, "update": via_update(opt), "rows": rows}[interface])
+
+
+@pytest.mark.parametrize(
+    "opt",
+    [
+        optax.chain(sgdx.scale_by_adam(), optax.scale(-1e-3), sgdx.round_stochastically()),
+        sgdx.ports.torch.AdamW(),
+        sgdx.ports.torch.SGD(momentum=0.9, nesterov=True),
+        sgdx.ports.keras.Nadam(),
+        sgdx.ports.optax.rmsprop(1e-3, centered=True),
+    ],
+)
+def test_chains_and_ports_are_in_place(opt):
+    assert_in_place(opt, via_update(opt))
