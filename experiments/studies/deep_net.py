@@ -13,7 +13,7 @@ import sgdx
 from experiments import data, models, plots, tuning
 from experiments.results import Results, print_table
 
-BATCH_SIZE, EPOCHS = 128, 4
+BATCH_SIZE, EPOCHS = 128, 3
 NETS: dict[str, Any] = {
     "dense net": functools.partial(models.mlp, sizes=(784, 1000, 1000, 10)),
     "convolutional net": models.conv_net,
