@@ -13,7 +13,7 @@ from sgdx._hyperparameters import value_at
 from sgdx._leaf import Leaf, Output, Step, narrowed, working_dtype
 from sgdx._plateau import Plateau
 from sgdx._recipe import Recipe
-from sgdx._rounding import is_16_bit, salt, step_key
+from sgdx._rounding import is_16_bit, leaf_salts, step_key
 from sgdx._rule import Rule, call
 from sgdx._transformation import Bundle
 
@@ -62,7 +62,7 @@ def advance(
             _check_gradient(leaf, path)
             if leaf.w is None:
                 _check_without_weight(recipe, leaf, path, output)
-            stored[i], outputs[i] = advance_leaf(leaf, salt("/".join(path)), words, decayed[i])
+            stored[i], outputs[i] = advance_leaf(leaf, leaf_salts(path), words, decayed[i])
     moments = {recipe.rule.name: _state.join(recipe.rule, stored, treedef)}
     return state._replace(moments=moments), outputs
 
@@ -119,7 +119,7 @@ def decode(rule: Rule, stored: _state.Stored) -> _storage.Moments | None:
         return None
     floats = [word.dtype for word in words if isinstance(word, _storage.Exact)]
     dtype = max(floats, key=lambda dtype: dtype.itemsize, default=jnp.float32)
-    return _storage.Moments(words, stored, dtype, noise=None)
+    return _storage.Moments(words, stored, dtype)
 
 
 @jax.jit(static_argnames=("rule", "treedef"))

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from sgdx import _rows
 from sgdx._recipe import Recipe
-from sgdx._rounding import Noise, add_to_weight, as_update
+from sgdx._rounding import Noise, add_to_weight, as_update, leaf_key
 from sgdx._rule import call
 from sgdx._state import Stored
 from sgdx._storage import Moments, Word, stored_words
@@ -38,17 +38,18 @@ class Step(NamedTuple):
     output: Output
 
     def advance(
-        self, leaf: Leaf, salt: Array, words: tuple[Word, ...], decayed: bool
+        self, leaf: Leaf, salts: Array, words: tuple[Word, ...], decayed: bool
     ) -> tuple[Stored, Array]:
         """The leaf's new arrays of state, and its output."""
+        key = leaf_key(self.key, salts)
         if leaf.ids is None:
-            return self._dense(leaf, Noise(self.key ^ salt, leaf.g.shape), words, decayed)
+            return self._dense(leaf, Noise(key, leaf.g.shape), words, decayed)
         assert leaf.w is not None
         g = leaf.g.astype(working_dtype(leaf.w))
         ids, g = _rows.sum_duplicates(leaf.ids, g, leaf.w)
         tables = (leaf.stored, leaf.w)
         stored, w = jax.tree.map(lambda table: _rows.take(table, ids), tables)
-        noise = Noise(self.key ^ salt, g.shape, ids)
+        noise = Noise(key, g.shape, ids)
         new = self._dense(leaf._replace(g=g, stored=stored, w=w), noise, words, decayed)
         return jax.tree.map(lambda table, rows: _rows.put(table, ids, rows), tables, new)
 
@@ -68,17 +69,16 @@ class Step(NamedTuple):
         decay = narrowed(self.weight_decay, dtype).astype(dtype) if decayed else None
         if decay is not None and self.recipe.coupled:
             g, decay = g + decay * values["w"], None
-        s = Moments(words, leaf.stored, dtype, noise)
+        # NaN where g is not finite, which a limit or a sign could otherwise hide.
+        taint = 0 * g.real + 0 * g.imag if jnp.iscomplexobj(g) else 0 * g
+        s = Moments(words, leaf.stored, dtype, noise, taint)
         step = call(self.recipe.rule.function, _limited(g, words), s, **values).astype(dtype)
-        if words:
-            # A limit or a sign must not hide an infinite gradient.
-            step = step + 0 * g
         if decay is not None:
             step = step - values["lr"].astype(dtype) * decay * values["w"]
         if w is not None and self.output == "weight":
             return stored_words(s), add_to_weight(w, step, noise)
         if w is not None and self.output == "update":
-            step = as_update(w, step, noise)
+            return stored_words(s), as_update(w, step, noise, update_dtype(leaf.g, w))
         return stored_words(s), step.astype(update_dtype(leaf.g, w))
 
 

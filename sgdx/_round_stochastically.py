@@ -9,7 +9,7 @@ from jax import Array
 
 from sgdx import _trees
 from sgdx._leaf import update_dtype
-from sgdx._rounding import Noise, as_update, is_16_bit, salt, step_key
+from sgdx._rounding import Noise, as_update, is_16_bit, leaf_key, leaf_salts, salt, step_key
 from sgdx._transformation import Transformation
 
 
@@ -20,20 +20,21 @@ class RoundingState(NamedTuple):
 
 
 @jax.jit
-def _round_leaf(u: Array, w: Array, key: Array) -> Array:
-    return as_update(w, u.astype(jnp.float32), Noise(key, w.shape)).astype(update_dtype(u, w))
+def _round_leaf(u: Array, w: Array, key: Array, salts: Any) -> Array:
+    noise = Noise(leaf_key(key, salts), w.shape)
+    return as_update(w, u.astype(jnp.float32), noise, update_dtype(u, w))
 
 
 @jax.jit
-def _round(pairs: dict[str, tuple[Array, Array]], count: Array) -> tuple[dict[str, Array], Array]:
+def _round(pairs: dict[_trees.Path, tuple[Array, Array]], count: Array) -> tuple[Any, Array]:
     # Salted apart from the noise of an sgdx optimizer earlier in the chain.
     key = step_key(count) ^ salt("round_stochastically")
     for path, (u, w) in pairs.items():
         if u.shape != w.shape:
             raise ValueError(
-                f"the update at {path!r} has shape {u.shape}, but the weight has shape {w.shape}"
+                f"the update at {_trees.name(path)} has shape {u.shape}, not the weight's {w.shape}"
             )
-    rounded = {path: _round_leaf(u, w, key ^ salt(path)) for path, (u, w) in pairs.items()}
+    rounded = {path: _round_leaf(u, w, key, leaf_salts(path)) for path, (u, w) in pairs.items()}
     return rounded, optax.safe_increment(count)
 
 
@@ -48,15 +49,15 @@ class RoundStochastically(Transformation):
             )
         leaves, treedef = _trees.flatten(updates)
         weights = _trees.by_path(params)
-        paths = ["/".join(path) for path in _trees.paths(treedef)]
+        paths = _trees.paths(treedef)
         pairs = {}
-        for path, key, u in zip(_trees.paths(treedef), paths, leaves, strict=True):
+        for path, u in zip(paths, leaves, strict=True):
             if u is not None and path not in weights:
                 raise ValueError(f"there is an update at {_trees.name(path)}, but no weight")
             if u is not None and is_16_bit(getattr(weights[path], "dtype", None)):
-                pairs[key] = (u, weights[path])
+                pairs[path] = (u, weights[path])
         rounded, count = _round(pairs, state.roundings)
-        leaves = [rounded.get(key, u) for key, u in zip(paths, leaves, strict=True)]
+        leaves = [rounded.get(path, u) for path, u in zip(paths, leaves, strict=True)]
         return treedef.unflatten(leaves), RoundingState(count)
 
 

@@ -12,6 +12,8 @@ from jax import Array, lax
 _GOLDEN = 0x9E3779B1
 _MIX_1, _MIX_2 = np.uint32(0x85EBCA6B), np.uint32(0xC2B2AE35)
 _FLOAT16_SMALLEST_NORMAL = 2.0**-14
+# In place of noise, this rounds to the nearest.
+NEAREST = np.uint32(2**31)
 
 
 def is_16_bit(dtype: Any) -> bool:
@@ -37,6 +39,19 @@ def step_key(count: Array) -> Array:
     key = (key ^ (key >> 16)) * _MIX_1
     key = (key ^ (key >> 13)) * _MIX_2
     return key ^ (key >> 16)
+
+
+def leaf_salts(path: tuple[str, ...]) -> np.ndarray:
+    return np.array([salt("/".join((*path, suffix))) for suffix in "01"])
+
+
+def leaf_key(step: Array, salts: Any) -> Array:
+    """The key of one leaf at one step.
+
+    A lone salt would be compiled into the leaf's loops. One that is looked up stays an argument,
+    so leaves of one shape share their machine code, which compiles five times as fast.
+    """
+    return step ^ lax.dynamic_index_in_dim(salts, step & 1, keepdims=False)
 
 
 class Noise(NamedTuple):
@@ -66,22 +81,24 @@ def redraw(noise: Array) -> Array:
     return noise * _MIX_2
 
 
-def round_bits(x: Array, dropped: int, noise: Array, dtype: Any = jnp.uint32) -> Array:
-    """The high bits of a float32, rounded up in magnitude with the odds of the dropped ones."""
-    code = ((as_bits(x) + (noise >> (32 - dropped))) >> dropped).astype(dtype)
-    # Noise could carry a NaN's payload over into zero. Choosing last, in the narrow type, also
-    # stops XLA from working a stored moment out again, from a copy, wherever it is read.
-    return jnp.where(jnp.isnan(x), np.asarray(0x7FC00000 >> dropped, dtype), code)
+def round_bits(x: Array, dropped: int, noise: Array) -> Array:
+    """The high bits of a float32, rounded up in magnitude with the odds of the dropped ones.
+
+    Noise can carry a NaN's payload over into zero, so callers must put NaNs back.
+    """
+    return (as_bits(x) + (noise >> (32 - dropped))) >> dropped
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def round_weight(dtype: Any, x: Array, noise: Array) -> Array:
     """A float32 as one of its two neighbours in a 16-bit type, equal to it on average."""
     if dtype == jnp.bfloat16:
-        return lax.bitcast_convert_type(round_bits(x, 16, noise, jnp.uint16), dtype)
+        code = jnp.where(jnp.isnan(x), 0x7FC0, round_bits(x, 16, noise))
+        return lax.bitcast_convert_type(code.astype(jnp.uint16), dtype)
     # Subnormals are spaced like the first normal binade, so they are rounded there.
     tiny = _FLOAT16_SMALLEST_NORMAL
-    lift = jnp.where(abs(x) < tiny, jnp.copysign(tiny, x), 0)
+    # 0 · x is what puts a NaN back.
+    lift = jnp.where(abs(x) < tiny, jnp.copysign(tiny, x), 0 * x)
     return (as_float(round_bits(x + lift, 13, noise) << 13) - lift).astype(dtype)
 
 
@@ -96,8 +113,14 @@ def add_to_weight(w: Array, step: Array, noise: Noise) -> Array:
     return round_weight(w.dtype, exact, noise.draw("weight")) if is_16_bit(w.dtype) else exact
 
 
-def as_update(w: Array, step: Array, noise: Noise) -> Array:
-    """What to hand to a plain addition so that it lands where `add_to_weight` does."""
-    if not is_16_bit(w.dtype):
-        return step
-    return add_to_weight(w, step, noise).astype(step.dtype) - w.astype(step.dtype)
+def as_update(w: Array, step: Array, noise: Noise, dtype: Any) -> Array:
+    """What to hand to a plain addition so that it lands where `add_to_weight` does.
+
+    The difference is exact unless the step is about as large as the weight itself.
+    """
+    if is_16_bit(w.dtype):
+        step = add_to_weight(w, step, noise).astype(step.dtype) - w.astype(step.dtype)
+        if dtype == jnp.bfloat16:
+            # To the nearest, in fewer instructions than a conversion takes on a CPU.
+            return round_weight(dtype, step, jnp.asarray(NEAREST))
+    return step.astype(dtype)

@@ -62,7 +62,7 @@ def adamax(g: Array, s: Any, lr: Array, b1: Decay, b2: Decay, eps: Array) -> Arr
 
 def look_ahead(g: Array, m: Array, mu: Decay) -> Array:
     """Nadam's numerator: this step's gradient and the coming step's momentum."""
-    return mu.debias(mu.rest * g) + mu.next.debias(mu.next.value * m)
+    return mu.debias(mu.rest) * g + mu.next.debias(mu.next.value) * m
 
 
 def nadam(g: Array, s: Any, lr: Array, mu: Decay, b2: Decay, eps: Array) -> Array:

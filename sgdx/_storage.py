@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from sgdx._rounding import Noise, as_bits, as_float, is_16_bit, redraw, round_bits
+from sgdx._rounding import NEAREST, Noise, as_bits, as_float, is_16_bit, redraw, round_bits
 from sgdx._rule import Kind, Rule
 
 Precision = Literal["auto", "32bit", "16bit", "8bit"]
@@ -68,13 +68,17 @@ class Packed(Word):
         """A moment that needs no sign, with all eight exponent bits."""
         if self.kinds[index] == "peak":
             # A maximum would keep each round up and undo each round down: rise to the nearest.
-            noise = jnp.where(new[index] > old[index], np.uint32(2**31), noise)
-        return round_bits(_saturate(abs(new[index])), 31 - bits, noise, self.dtype)
+            noise = jnp.where(new[index] > old[index], NEAREST, noise)
+        return round_bits(_saturate(abs(new[index])), 31 - bits, noise)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _pack(word: Packed, new: Values, old: Values, noise: Array) -> Array:
-    return word.pack(new, old, noise)
+    code = word.pack(new, old, noise).astype(word.dtype)
+    # All ones is NaN in every layout. Choosing last, in the narrow type, also stops XLA from
+    # working the word out again, from a copy of the old one, wherever it is read.
+    is_nan = functools.reduce(jnp.logical_or, map(jnp.isnan, new))
+    return jnp.where(is_nan, ~np.zeros((), word.dtype), code)
 
 
 @_pack.defjvp
@@ -100,7 +104,7 @@ class Halves(Packed):
     def pack(self, new: Values, old: Values, noise: Array) -> Array:
         def half(index: int, noise: Array) -> Array:
             if _is_signed(self.kinds[index]):
-                return round_bits(new[index], 16, noise, self.dtype)
+                return round_bits(new[index], 16, noise)
             return self.unsigned(index, new, old, noise, bits=16)
 
         first = half(0, noise)
@@ -138,7 +142,7 @@ class Ratio(Packed):
         uniform = as_float((redraw(noise) >> 9) | as_bits(jnp.float32(1))) - 1
         up = uniform * (self.POLE - exact) < (exact - below) * (self.POLE - 1 - below)
         level = as_bits(jnp.where(up, below + 1, below) + 2.0**23) & 31
-        return (code << 6) | ((as_bits(new[0]) >> 31 << 5) | level).astype(self.dtype)
+        return (code << 6) | (as_bits(new[0]) >> 31 << 5) | level
 
 
 @functools.cache
@@ -177,13 +181,19 @@ class Moments:
     _old: dict[str, Array]
     _unsaved: set[str]
     _noise: Noise
+    _taint: Array
     _dtype: np.dtype
 
     def __init__(
-        self, words: tuple[Word, ...], stored: Mapping[str, Array], dtype: Any, noise: Noise | None
+        self,
+        words: tuple[Word, ...],
+        stored: Mapping[str, Array],
+        dtype: Any,
+        noise: Noise | None = None,
+        taint: Array | None = None,
     ) -> None:
         vars(self).update(_words=words, _stored={}, _old={}, _unsaved=set())
-        vars(self).update(_noise=noise, _dtype=np.dtype(dtype))
+        vars(self).update(_noise=noise, _taint=taint, _dtype=np.dtype(dtype))
         for word in words:
             self._hold(word, stored[word.names[0]])
 
@@ -204,6 +214,9 @@ class Moments:
 
     def _save(self, word: Word) -> None:
         new, old = ([values[name] for name in word.names] for values in (vars(self), self._old))
+        if word is self._words[0]:
+            # Added here because this loop reads the gradient anyway, and the weight's may not.
+            new[-1] = new[-1] + self._taint.astype(new[-1].dtype)
         self._hold(word, word.encode(new, old, self._noise))
         self._unsaved.difference_update(word.names)
 
