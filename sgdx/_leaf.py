@@ -48,10 +48,12 @@ class Step(NamedTuple):
         g = leaf.g.astype(working_dtype(leaf.w))
         ids, g = _rows.sum_duplicates(leaf.ids, g, leaf.w)
         tables = (leaf.stored, leaf.w)
-        stored, w = jax.tree.map(lambda table: _rows.take(table, ids), tables)
-        noise = Noise(key, g.shape, ids)
-        new = self._dense(leaf._replace(g=g, stored=stored, w=w), noise, words, decayed)
-        return jax.tree.map(lambda table, rows: _rows.put(table, ids, rows), tables, new)
+        # XLA scatters rows shaped (n, 1, ...). Working in that shape spares it two temporaries.
+        g = g[:, None]
+        stored, w = jax.tree.map(lambda table: _rows.take(table, ids)[:, None], tables)
+        rows = leaf._replace(g=g, stored=stored, w=w)
+        new = self._dense(rows, Noise(key, g.shape, ids), words, decayed)
+        return jax.tree.map(lambda table, x: _rows.put(table, ids, x[:, 0]), tables, new)
 
     def _dense(
         self, leaf: Leaf, noise: Noise, words: tuple[Word, ...], decayed: bool

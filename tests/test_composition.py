@@ -14,6 +14,8 @@ import sgdx
 from tests.common import RULES, make, normal, repeat, run, via_update, wide
 from tests.reference import descend
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 GRADS = normal((6, 3))
 ZEROS = jnp.zeros(3)
 

@@ -12,6 +12,8 @@ import sgdx
 from tests.common import RULES, make
 from tests.reference import DEFAULTS
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 W = {"layer": {"w": jnp.ones(3)}}
 NARROW = {"layer": {"w": jnp.ones(3, jnp.bfloat16)}}
 

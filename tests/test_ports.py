@@ -13,6 +13,8 @@ from numpy.testing import assert_allclose
 from sgdx import ports, schedules
 from tests.common import run, via_update
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 os.environ.setdefault("KERAS_BACKEND", "torch")
 
 NOISE = np.random.default_rng(0).standard_normal((100, 5)) * np.logspace(-6, 0, 5)

@@ -9,6 +9,8 @@ import pytest
 from tests.common import RULES, make, run, wide
 from tests.reference import DEFAULTS
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 SHAPES = [(), (0,), (1,), (5,), (3, 0), (2, 3), (2, 1, 4)]
 DTYPES = ["float32", "bfloat16", "float16", "complex64", "int32"]
 PRECISIONS = ["auto", "32bit", "16bit", "8bit"]

@@ -125,3 +125,14 @@ def test_update_refuses_rows(opt):
     w = jnp.zeros((3, 2))
     with pytest.raises(ValueError, match=r"opt\.step only"):
         opt.update(w, opt.init(w), w, rows=jnp.arange(3))
+
+
+def test_many_duplicates_are_all_summed():
+    """Enough ids for XLA to split the work between threads."""
+    ids, opt, table = (
+        np.random.default_rng(0).integers(50, size=20_000),
+        sgdx.sgd(1.0),
+        jnp.zeros((50, 64)),
+    )
+    _, found = opt.step(jnp.ones((len(ids), 64)), opt.init(table), table, rows=ids)
+    assert_array_equal(found, -np.bincount(ids)[:, None] * np.ones(64))

@@ -8,6 +8,8 @@ from numpy.testing import assert_allclose
 import sgdx
 from sgdx import schedules
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 N = np.arange(40)
 FORMULAS = [
     (lambda x: schedules.step_decay(2.0, x, 7), lambda x: 2 * x ** (N // 7)),

@@ -14,6 +14,8 @@ import sgdx
 from tests.common import make, normal, run, wide
 from tests.reference import descend
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 PRECISIONS = ["auto", "32bit", "16bit", "8bit"]
 SAVED = Path(__file__).parent / "saved_states"
 GRADS = np.cos(np.arange(10 * 12).reshape(10, 3, 4), dtype=np.float32) + 0.5

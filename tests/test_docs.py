@@ -1,0 +1,54 @@
+"""Every example in the README and the docs runs, and every link between pages leads somewhere."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import pytest
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
+ROOT = Path(__file__).parent.parent
+PAGES = pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))], ids=lambda page: page.stem
+)
+
+
+@PAGES
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:(flax|orbax|equinox)")
+def test_examples_run(page):
+    """The blocks of a page share a namespace, and carry their own assertions."""
+    namespace = {"__name__": "__main__"}
+    # Under JAX's default settings, as a reader would run them.
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        for block in re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.S | re.M):
+            exec(compile(block, str(page), "exec"), namespace)
+
+
+@PAGES
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#\s]+)", page.read_text("utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_two_processes_train_one_model():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [sys.executable, ROOT / "docs/examples/two_processes.py", f"--port={port}"]
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "JAX_PLATFORMS": "cpu"}
+    processes = [
+        subprocess.Popen([*command, rank], stdout=subprocess.PIPE, text=True, env=environment)
+        for rank in "01"
+    ]
+    try:
+        outputs = [process.communicate(timeout=180)[0].splitlines()[-1] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    assert outputs[0] == outputs[1]
+    assert outputs[0].startswith("8 of 16") and float(outputs[0].split()[-1]) < 0.01
