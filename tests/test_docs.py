@@ -26,6 +26,9 @@ def test_examples_run(page):
     # Under JAX's default settings, as a reader would run them.
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         for block in re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.S | re.M):
+            if "import nnx" in block:
+                # It reaches into JAX's internals, and can lag behind the newest release.
+                pytest.importorskip("flax.nnx", exc_type=ImportError)
             exec(compile(block, str(page), "exec"), namespace)
 
 

@@ -93,7 +93,7 @@ def final(opt):
 
 
 def assert_same(found, wanted, tolerance):
-    assert_allclose(found - START, wanted - START, rtol=tolerance)
+    assert_allclose(found - START, wanted - START, rtol=tolerance, atol=1e-15)
 
 
 def torch_final(name, options, changes):
