@@ -63,6 +63,7 @@ def report(results: Results, folder: Path) -> None:
         right.plot(epochs, history["val_error"], **plots.style(rule))
     left.set(xlabel="epoch", ylabel="training loss", yscale="log")
     right.set(xlabel="epoch", ylabel="test error, %", yscale="log")
+    plots.plain_log(left.yaxis)
     plots.plain_log(right.yaxis)
     fig.suptitle(results["title"])
     plots.save(fig, folder / "digits.png")
