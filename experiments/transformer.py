@@ -24,7 +24,7 @@ def init(key: jax.Array, shapes: dict[str, Any], dtype: Any = jnp.float32) -> An
         jnp.ones(shape) if len(shape) == 1 else 0.02 * jax.random.normal(own_key, shape)
         for own_key, shape in zip(jax.random.split(key, len(leaves)), leaves, strict=True)
     ]
-    return treedef.unflatten([w.astype(dtype) for w in weights])
+    return jax.tree.unflatten(treedef, [w.astype(dtype) for w in weights])
 
 
 def _normalise(x: jax.Array, gain: jax.Array) -> jax.Array:

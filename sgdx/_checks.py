@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sgdx._rounding import is_16_bit
 from sgdx._transformation import Transformation, is_number
+from sgdx._trees import is_16_bit
 
 
 class Range(NamedTuple):

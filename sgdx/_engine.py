@@ -13,9 +13,10 @@ from sgdx._hyperparameters import value_at
 from sgdx._leaf import Leaf, Output, Step, narrowed, working_dtype
 from sgdx._plateau import Plateau
 from sgdx._recipe import Recipe
-from sgdx._rounding import is_16_bit, leaf_salts, step_key
+from sgdx._rounding import leaf_salts, step_key
 from sgdx._rule import Rule, call
 from sgdx._transformation import Bundle
+from sgdx._trees import is_16_bit
 
 
 def _tick(recipe: Recipe, state: Any, value: Any, output: Output) -> tuple[Step, Any]:
@@ -59,7 +60,7 @@ def advance(
         if grads[i] is not None:
             leaf = Leaf(grads[i], stored[i], weights[i], multipliers[i], ids[i])
             words = _words_of(recipe, leaf, path)
-            _check_gradient(leaf, path)
+            _check_gradient(leaf, words, path)
             if leaf.w is None:
                 _check_without_weight(recipe, leaf, path, output)
             stored[i], outputs[i] = advance_leaf(leaf, leaf_salts(path), words, decayed[i])
@@ -69,8 +70,7 @@ def advance(
 
 def _words_of(recipe: Recipe, leaf: Leaf, path: _trees.Path) -> tuple[_storage.Word, ...]:
     words = _storage.layout_of(recipe.rule, leaf.stored)
-    like = leaf.g if leaf.w is None else leaf.w
-    if words is None or (words != recipe.words(like, path) and recipe.precision != "auto"):
+    if words is None or (recipe.precision != "auto" and words != recipe.words(leaf.dtype, path)):
         found = {name: str(x.dtype) for name, x in leaf.stored.items()}
         raise ValueError(
             f"the state holds {found or 'nothing'} for {_trees.name(path)}, which is not "
@@ -79,7 +79,7 @@ def _words_of(recipe: Recipe, leaf: Leaf, path: _trees.Path) -> tuple[_storage.W
     return words
 
 
-def _check_gradient(leaf: Leaf, path: _trees.Path) -> None:
+def _check_gradient(leaf: Leaf, words: tuple[_storage.Word, ...], path: _trees.Path) -> None:
     arrays = [x for x in (leaf.w, *leaf.stored.values()) if x is not None]
     if not arrays:
         return
@@ -94,7 +94,9 @@ def _check_gradient(leaf: Leaf, path: _trees.Path) -> None:
             f"the gradient at {where} has shape {leaf.g.shape}, but the weight has shape {shape}"
             + ("" if leaf.ids is None else f", so one row per id makes {needed}")
         )
-    if leaf.w is not None and jnp.iscomplexobj(leaf.g) and not jnp.iscomplexobj(leaf.w):
+    signed = [word.dtype for word in words if _storage.is_signed(word.kinds[0])]
+    dtypes = signed if leaf.w is None else [leaf.w.dtype]
+    if jnp.iscomplexobj(leaf.g) and any(dtype.kind != "c" for dtype in dtypes):
         raise TypeError(f"the gradient at {where} is complex, but the weight is real")
 
 

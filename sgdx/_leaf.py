@@ -14,6 +14,7 @@ from sgdx._rounding import Noise, add_to_weight, as_update, leaf_key
 from sgdx._rule import call
 from sgdx._state import Stored
 from sgdx._storage import Moments, Word, stored_words
+from sgdx._trees import is_16_bit, is_trainable
 
 Output = Literal["weight", "update", "direction"]
 
@@ -26,6 +27,13 @@ class Leaf(NamedTuple):
     w: Array | None
     multiplier: Array | None
     ids: Array | None
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The type of its arithmetic: the weight's, or else what gradient and moments need."""
+        if self.w is not None:
+            return working_dtype(self.w)
+        return working_dtype(*filter(is_trainable, [self.g, *self.stored.values()]))
 
 
 class Step(NamedTuple):
@@ -45,7 +53,7 @@ class Step(NamedTuple):
         if leaf.ids is None:
             return self._dense(leaf, Noise(key, leaf.g.shape), words, decayed)
         assert leaf.w is not None
-        g = leaf.g.astype(working_dtype(leaf.w))
+        g = leaf.g.astype(leaf.dtype)
         ids, g = _rows.sum_duplicates(leaf.ids, g, leaf.w)
         tables = (leaf.stored, leaf.w)
         # XLA scatters rows shaped (n, 1, ...). Working in that shape spares it two temporaries.
@@ -58,8 +66,7 @@ class Step(NamedTuple):
     def _dense(
         self, leaf: Leaf, noise: Noise, words: tuple[Word, ...], decayed: bool
     ) -> tuple[Stored, Array]:
-        w = leaf.w
-        dtype = working_dtype(leaf.g if w is None else w)
+        w, dtype = leaf.w, leaf.dtype
         g = leaf.g.astype(dtype)
         values = narrowed(self.values, dtype)
         if leaf.multiplier is not None:
@@ -77,20 +84,25 @@ class Step(NamedTuple):
         step = call(self.recipe.rule.function, _limited(g, words), s, **values).astype(dtype)
         if decay is not None:
             step = step - values["lr"].astype(dtype) * decay * values["w"]
-        if w is not None and self.output == "weight":
-            return stored_words(s), add_to_weight(w, step, noise)
-        if w is not None and self.output == "update":
-            return stored_words(s), as_update(w, step, noise, update_dtype(leaf.g, w))
-        return stored_words(s), step.astype(update_dtype(leaf.g, w))
+        return stored_words(s), self._output(leaf, step, noise)
+
+    def _output(self, leaf: Leaf, step: Array, noise: Noise) -> Array:
+        if leaf.w is None:
+            return step.astype(leaf.g.dtype) if is_16_bit(leaf.g.dtype) else step
+        if self.output == "weight":
+            return add_to_weight(leaf.w, step, noise)
+        if self.output == "update":
+            return as_update(leaf.w, step, noise, promoted(leaf.g, leaf.w))
+        return step.astype(promoted(leaf.g, leaf.w))
 
 
-def working_dtype(x: Array) -> np.dtype:
-    return np.dtype("float32") if x.dtype.itemsize < 4 else x.dtype
-
-
-def update_dtype(g: Array, w: Array | None) -> np.dtype:
+def promoted(*types: Any) -> np.dtype:
     with jax.numpy_dtype_promotion("standard"):
-        return g.dtype if w is None else jnp.result_type(g, w)
+        return jnp.result_type(*types)
+
+
+def working_dtype(*arrays: Array) -> np.dtype:
+    return promoted(jnp.float32, *arrays)
 
 
 def narrowed(values: Any, dtype: np.dtype) -> Any:

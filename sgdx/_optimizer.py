@@ -80,6 +80,8 @@ class Direction(Transformation):
     ) -> tuple[Any, PyTree]:
         recipe, mask, multipliers, _ = self.settings
         trees = _state.moment_trees(recipe.rule, state)
+        if isinstance(state, DirectionState) and output != "direction":
+            raise TypeError("this is a scale_by_* state; sgdx.convert_state makes an optimizer's")
         # Without the weights, the state tells which leaves are trained, or failing that the grads.
         by_state = params is None and bool(trees)
         leaves, treedef = _trees.flatten(
@@ -105,10 +107,9 @@ class Direction(Transformation):
         for i, x in enumerate(leaves):
             if outputs[i] is None and output == "weight":
                 outputs[i] = x
-            elif outputs[i] is None and by_state:
-                outputs[i] = _trees.zero_update(given[i] if x is None else jnp.zeros(x.shape))
             elif outputs[i] is None:
-                outputs[i] = _trees.zero_update(x)
+                like = given[i] if x is None and by_state else x
+                outputs[i] = _trees.zero_update(like, is_weight=params is not None)
         return state, treedef.unflatten(outputs)
 
 
@@ -126,6 +127,7 @@ class Optimizer(Direction):
         count, moments, log_products = super()._init(params)
         plateau = _plateau.start()
         rate = self.settings.recipe.rate(count, plateau)
+        _checks.check_numbers(_checks.NON_NEGATIVE, learning_rate=rate)
         # A copy, or donating the state would delete a rate that the user passed as an array.
         return State(count, moments, log_products, jnp.copy(rate), plateau)
 
@@ -232,6 +234,8 @@ def from_rule(
         raise ValueError("give a tree as learning_rate or as multipliers, not as both")
     if weight_decay is not None:
         _checks.check_hyperparameters(_checks.NON_NEGATIVE, weight_decay=weight_decay)
+    elif mask is not None:
+        raise ValueError("mask picks the weights that decay, but there is no weight_decay")
     if isinstance(weight_decay, int | float) and weight_decay == 0:
         weight_decay = None
     if state_precision not in get_args(Precision):

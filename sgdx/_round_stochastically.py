@@ -8,9 +8,10 @@ import optax
 from jax import Array
 
 from sgdx import _trees
-from sgdx._leaf import update_dtype
-from sgdx._rounding import Noise, as_update, is_16_bit, leaf_key, leaf_salts, salt, step_key
+from sgdx._leaf import promoted
+from sgdx._rounding import Noise, as_update, leaf_key, leaf_salts, salt, step_key
 from sgdx._transformation import Transformation
+from sgdx._trees import is_16_bit
 
 
 class RoundingState(NamedTuple):
@@ -22,7 +23,7 @@ class RoundingState(NamedTuple):
 @jax.jit
 def _round_leaf(u: Array, w: Array, key: Array, salts: Any) -> Array:
     noise = Noise(leaf_key(key, salts), w.shape)
-    return as_update(w, u.astype(jnp.float32), noise, update_dtype(u, w))
+    return as_update(w, u.astype(jnp.float32), noise, promoted(u, w))
 
 
 @jax.jit

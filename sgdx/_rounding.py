@@ -9,15 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from sgdx._trees import is_16_bit
+
 _GOLDEN = 0x9E3779B1
 _MIX_1, _MIX_2 = np.uint32(0x85EBCA6B), np.uint32(0xC2B2AE35)
 _FLOAT16_SMALLEST_NORMAL = 2.0**-14
 # In place of noise, this rounds to the nearest.
 NEAREST = np.uint32(2**31)
-
-
-def is_16_bit(dtype: Any) -> bool:
-    return dtype in (jnp.bfloat16, jnp.float16)
 
 
 def as_bits(x: Array) -> Array:

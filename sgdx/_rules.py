@@ -40,7 +40,7 @@ def adadelta(g: Array, s: Any, lr: Array, rho: Decay, eps: Array) -> Array:
     s.D = rho.average(s.D, abs(g) / (s.E + eps) * abs(g) * (s.D + eps))
     # Δ = −g √(D + ε) / √(E + ε), with the old D eliminated by the line above.
     spread = rho.value * (s.E + eps) + rho.rest * abs(g) * abs(g)
-    return -lr * g * sqrt(s.D + rho.value * eps) / sqrt(jnp.where(g == 0, 1, spread))
+    return -lr * g * sqrt(s.D + rho.value * eps) / sqrt(jnp.where(spread == 0, 1, spread))
 
 
 def rmsprop(g: Array, s: Any, lr: Array, decay: Decay, eps: Array) -> Array:

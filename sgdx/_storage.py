@@ -10,14 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from sgdx._rounding import NEAREST, Noise, as_bits, as_float, is_16_bit, redraw, round_bits
+from sgdx._rounding import NEAREST, Noise, as_bits, as_float, redraw, round_bits
 from sgdx._rule import Kind, Rule
+from sgdx._trees import is_16_bit
 
 Precision = Literal["auto", "32bit", "16bit", "8bit"]
 Values = Sequence[Array]
 
 
-def _is_signed(kind: Kind) -> bool:
+def is_signed(kind: Kind) -> bool:
     return kind in ("mean", "signed")
 
 
@@ -51,7 +52,7 @@ class Exact(Word):
 
     def encode(self, new: Values, old: Values, noise: Noise) -> Array:
         word = new[0].astype(self.dtype)
-        return word if _is_signed(self.kinds[0]) else _saturate(word)
+        return word if is_signed(self.kinds[0]) else _saturate(word)
 
 
 class Packed(Word):
@@ -98,12 +99,12 @@ class Halves(Packed):
     def decode(self, word: Array) -> Values:
         word = word.astype(jnp.uint32)
         codes = (word >> 16, word & 0xFFFF) if len(self.names) == 2 else (word,)
-        shifts = (16 if _is_signed(kind) else 15 for kind in self.kinds)
+        shifts = (16 if is_signed(kind) else 15 for kind in self.kinds)
         return [as_float(code << shift) for code, shift in zip(codes, shifts, strict=True)]
 
     def pack(self, new: Values, old: Values, noise: Array) -> Array:
         def half(index: int, noise: Array) -> Array:
-            if _is_signed(self.kinds[index]):
+            if is_signed(self.kinds[index]):
                 return round_bits(new[index], 16, noise)
             return self.unsigned(index, new, old, noise, bits=16)
 
@@ -156,7 +157,7 @@ def layout(rule: Rule, precision: Precision, weight_dtype: np.dtype) -> tuple[Wo
         real = np.dtype("float32") if precision == "32bit" else jnp.finfo(weight_dtype).dtype
         signed = np.promote_types(real, np.complex64) if is_complex else real
         return tuple(
-            Exact((name,), (kind,), signed if _is_signed(kind) else real)
+            Exact((name,), (kind,), signed if is_signed(kind) else real)
             for name, kind in rule.moments.items()
         )
     if precision == "8bit" and kinds in (("mean", "square"), ("mean", "peak")):
@@ -209,7 +210,7 @@ class Moments:
     def _hold(self, word: Word, array: Array) -> None:
         self._stored[word.names[0]] = array
         for name, kind, value in zip(word.names, word.kinds, word.decode(array), strict=True):
-            dtype = self._dtype if _is_signed(kind) else jnp.finfo(self._dtype).dtype
+            dtype = self._dtype if is_signed(kind) else jnp.finfo(self._dtype).dtype
             vars(self)[name] = self._old[name] = value.astype(dtype)
 
     def _save(self, word: Word) -> None:

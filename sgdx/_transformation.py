@@ -59,9 +59,11 @@ class Transformation(optax.GradientTransformationExtraArgs):
     def __new__(cls, settings: Any = None) -> Self:
         # A tuple's items are fixed before it exists, so they find it through the closure.
         def init(params: Any) -> Any:
+            """The state before the first step."""
             return self._init(params)
 
         def update(updates: Any, state: Any, params: Any = None, **extra_args: Any) -> Any:
+            """`(updates, state)`, where the updates are for `optax.apply_updates`."""
             return self._update(updates, state, params, **extra_args)
 
         self = tuple.__new__(cls, (init, update))

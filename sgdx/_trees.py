@@ -28,17 +28,21 @@ def _is_inexact(dtype: Any) -> bool:
     return jnp.issubdtype(dtype, jnp.inexact)
 
 
+def is_16_bit(dtype: Any) -> bool:
+    return dtype in (jnp.bfloat16, jnp.float16)
+
+
 def is_trainable(x: Any) -> bool:
     """Whether a leaf is floating point, real or complex."""
     return _is_inexact(x.dtype) if hasattr(x, "dtype") else isinstance(x, float | complex)
 
 
-def zero_update(x: Any) -> Any:
+def zero_update(x: Any, is_weight: bool) -> Any:
     """An update that `optax.apply_updates` can add to this leaf without changing it."""
     if not hasattr(x, "dtype") or jnp.issubdtype(x.dtype, jax.dtypes.extended):
         return None
-    # The float0 gradient of an integer leaf does not tell its type, so the zero is weakly typed.
-    return jnp.broadcast_to(0, x.shape) if x.dtype == jax.dtypes.float0 else jnp.zeros_like(x)
+    # Only the weight tells its type. Without it, a weakly typed zero suits any.
+    return jnp.zeros_like(x) if is_weight else jnp.broadcast_to(0, x.shape)
 
 
 def by_path(tree: Any) -> dict[Path, Any]:

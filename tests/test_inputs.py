@@ -39,10 +39,12 @@ def test_leaves_that_are_not_arrays_pass_through():
 
 
 def test_gaps_without_the_weights():
-    opt, w = sgdx.adam(0.5), {"n": jnp.int32(50), "a": jnp.ones(2), "b": jnp.ones(2)}
-    grads = {"n": np.zeros((), jax.dtypes.float0), "a": jnp.ones(2), "b": None}
-    found = optax.apply_updates(w, opt.update(grads, opt.init(w))[0])
-    chex.assert_trees_all_close(found, w | {"a": jnp.full(2, 0.5)})
+    opt, w = sgdx.adam(0.5), {"n": jnp.int32(2**24 + 1), "a": jnp.ones(2), "b": jnp.ones(2)}
+    for counter in (np.zeros((), jax.dtypes.float0), jnp.ones(())):
+        grads = {"n": counter, "a": jnp.ones(2), "b": None}
+        found = optax.apply_updates(w, opt.update(grads, opt.init(w))[0])
+        chex.assert_trees_all_close(found, w | {"a": jnp.full(2, 0.5)})
+        assert found["n"] == w["n"]
 
 
 @pytest.mark.parametrize("tree", [{}, (), None])
@@ -112,6 +114,9 @@ MISTAKES = {
     "weight_decay needs the weights": lambda: sgdx.adamw().update(W, ADAM.init(W)),
     "16-bit update": lambda: ADAM.update(W, ADAM.init(NARROW)),
     "step needs the weights": lambda: ADAM.step(W, ADAM.init(W), None),
+    "there is no weight_decay": lambda: sgdx.adam(mask={"layer": True}),
+    "learning_rate must be finite": lambda: sgdx.adam(optax.constant_schedule(-1.0)).init(W),
+    r"a scale_by_\* state": lambda: step_with(ADAM, sgdx.scale_by_adam().init(W)),
     "mask must have one scalar": lambda: step_with(sgdx.adamw(mask={"layr": True})),
     "the rate at 'layer/w' must be": lambda: step_with(sgdx.adam({"layer": -1.0})),
     "must give a scalar": lambda: step_with(sgdx.adam(b1=lambda n: jnp.ones(2))),
@@ -128,3 +133,11 @@ MISTAKES = {
 def test_a_mistake_is_named(message):
     with pytest.raises((TypeError, ValueError, AttributeError), match=message):
         MISTAKES[message]()
+
+
+def test_without_the_weights_the_state_tells_their_type():
+    opt, w = sgdx.momentum(1.0, 0.5), jnp.zeros((), complex)
+    _, state = opt.update(jnp.complex64(2j), opt.init(w))
+    assert opt.update(jnp.int32(1), state)[0] == -1 - 1j
+    with pytest.raises(TypeError, match="is complex"):
+        opt.update(w, opt.init(0.0))

@@ -86,11 +86,11 @@ def compiling(options: Namespace) -> Iterator[Row]:
     for dtype, rule in cases(options):
         grads, params = (workloads.arrays(shapes, dtype, seed) for seed in (0, 1))
         row: Row = {"weights": dtype, "rule": rule}
-        for name, build in {"sgdx": contenders.ours, "optax": contenders.theirs}.items():
+        for name in ("sgdx", "optax"):
             if not options.quick:
                 jax.clear_caches()
             start = time.perf_counter()
-            step, state = build(rule, params)
+            step, state = (contenders.ours if name == "sgdx" else contenders.theirs)(rule, params)
             stepper = Stepper(step, grads, state, params)
             jax.block_until_ready(stepper())
             row[f"{name} compile"] = stepper.compile_seconds
