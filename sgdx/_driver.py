@@ -15,9 +15,10 @@ from jax.sharding import NamedSharding, PartitionSpec
 from tqdm import tqdm
 
 from sgdx._batches import Batches, count_examples, mesh_sharding
-from sgdx._leaves import Skeleton
 from sgdx._loop import MAX_RECORDS, Loop, Metrics, takes_key
+from sgdx._skeleton import Skeleton
 from sgdx._stepping import Carry
+from sgdx._transformation import has_hash
 
 History = dict[str, np.ndarray]
 
@@ -70,11 +71,7 @@ def check_loss(loss: Any) -> None:
 
 def hashable(function: Any) -> Any:
     """The function, hashed by identity if it cannot be by value (a module that holds arrays)."""
-    try:
-        hash(function)
-    except TypeError:
-        return functools.partial(function)
-    return function
+    return function if has_hash(function) else functools.partial(function)
 
 
 def as_keys(key: Any, needed: bool) -> jax.Array:
@@ -105,9 +102,15 @@ def place(tree: Any) -> Any:
         )
     meshes = [leaf.sharding.mesh for leaf in leaves if mesh_sharding(leaf)]
     everywhere = NamedSharding(meshes[0], PartitionSpec()) if meshes else None
-    return jax.tree.map(lambda x: x if mesh_sharding(x) else jax.device_put(x, everywhere), tree)
+
+    def put(x: Any) -> Any:
+        is_placed = mesh_sharding(x) if meshes else isinstance(x, jax.Array)
+        return x if is_placed else jax.device_put(x, everywhere)
+
+    return jax.tree.map(put, tree)
 
 
+@jax.jit
 def own_copy(tree: Any) -> Any:
     """Buffers that we may donate, without weak types, which would cost a second compilation."""
     return jax.tree.map(lambda x: jnp.array(x, dtype=jnp.asarray(x).dtype), tree)

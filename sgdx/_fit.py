@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from sgdx import _driver
 from sgdx._batches import Batches, Sampling, check_count
 from sgdx._driver import History
-from sgdx._leaves import split
 from sgdx._loop import Inputs, Loop, Metrics, takes_key
+from sgdx._skeleton import split
 from sgdx._stepping import Carry, check_optimizer, eval_params
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 
 from sgdx._batches import Batches
-from sgdx._leaves import Skeleton
+from sgdx._skeleton import Skeleton
 from sgdx._stepping import Carry, eval_params, find, take_step
 
 # A call fills up to this many rows of history. Its length is an argument and not a shape,

@@ -13,8 +13,8 @@ import numpy as np
 from sgdx import _driver
 from sgdx._batches import Batches, Sampling, check_count
 from sgdx._driver import History
-from sgdx._leaves import split
 from sgdx._loop import Inputs, Loop, Metrics, takes_key
+from sgdx._skeleton import split
 from sgdx._stepping import Carry, check_optimizer, eval_params
 
 # On a CPU, vmap gains while a step is mostly overhead, and is level at about this size.

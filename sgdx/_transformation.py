@@ -1,7 +1,6 @@
 """optax transformations that compare, hash and pickle by their settings."""
 
 import dataclasses
-from collections.abc import Hashable
 from typing import Any, Self
 
 import jax
@@ -13,16 +12,20 @@ def is_number(x: Any) -> bool:
     return isinstance(x, int | float | np.number | np.ndarray | jax.Array) and type(x) is not bool
 
 
+def has_hash(x: Any) -> bool:
+    try:
+        hash(x)
+    except TypeError:
+        return False
+    return True
+
+
 class _ByValue:
     """Compares by value where the object has a hash, and by identity where it has none."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
-        try:
-            hash(value)
-            self._key: Hashable = value
-        except TypeError:
-            self._key = ("id", id(value))
+        self._key = value if has_hash(value) else ("id", id(value))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _ByValue) and self._key == other._key

@@ -19,13 +19,7 @@ SGD = optax.sgd(0.05)
 COUNTER = optax.sgd(1.0)
 
 
-@pytest.fixture(autouse=True)
-def quick_compilation():
-    """These runs are tiny, so compiling is nearly all of their time."""
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 
 def squares(w, batch):

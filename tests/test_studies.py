@@ -10,7 +10,8 @@ import sgdx
 from experiments import models, tuning
 from experiments.__main__ import main, study_names
 from experiments.studies import imdb
-from tests.test_fit import quick_compilation  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 
 @pytest.fixture(autouse=True)

@@ -5,7 +5,9 @@ import optax
 import pytest
 
 import sgdx
-from tests.test_fit import DATA, W, dropped_squares, quick_compilation, squares  # noqa: F401
+from tests.test_fit import DATA, W, dropped_squares, squares
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 
 @pytest.mark.parametrize("spare", [1, 300_000], ids=["together", "in turn"])

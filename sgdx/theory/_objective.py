@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sgdx._driver import hashable
-from sgdx._leaves import Skeleton, split
+from sgdx._skeleton import Skeleton, split
 
 Loss = Callable[[Any, Any], jax.Array]
 

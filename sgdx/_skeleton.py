@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sgdx._trees import is_trainable
+
 
 @dataclasses.dataclass(frozen=True)
 class Skeleton:
@@ -47,4 +49,4 @@ def _is_array(leaf: Any) -> bool:
 
 
 def _is_weight(leaf: Any) -> bool:
-    return _is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact)
+    return _is_array(leaf) and is_trainable(leaf)
