@@ -96,13 +96,14 @@ class Step(NamedTuple):
         return step.astype(promoted(leaf.g, leaf.w))
 
 
-def promoted(*types: Any) -> np.dtype:
+def promoted(*arrays: Array | np.generic) -> np.dtype:
+    # By dtype, or a weight made from a Python float would take on a narrower gradient's.
     with jax.numpy_dtype_promotion("standard"):
-        return jnp.result_type(*types)
+        return jnp.result_type(*(x.dtype for x in arrays))
 
 
 def working_dtype(*arrays: Array) -> np.dtype:
-    return promoted(jnp.float32, *arrays)
+    return promoted(np.float32(0), *arrays)
 
 
 def narrowed(values: Any, dtype: np.dtype) -> Any:

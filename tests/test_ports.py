@@ -197,6 +197,28 @@ def test_the_schedules_that_the_docs_pair_with_torchs():
             scheduler.step()
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_the_schedules_that_the_docs_pair_with_keras():
+    pytest.importorskip("torch")
+    theirs = pytest.importorskip("keras").optimizers.schedules
+    pairs = [
+        (schedules.step_decay(1.0, 0.1, 4), theirs.ExponentialDecay(1.0, 4, 0.1, staircase=True)),
+        (schedules.exponential(1.0, -np.log(0.5) / 4), theirs.ExponentialDecay(1.0, 4, 0.5)),
+        (schedules.inverse_time(1.0, 0.5 / 4), theirs.InverseTimeDecay(1.0, 4, 0.5)),
+        (
+            optax.piecewise_constant_schedule(1.0, {3: 0.1}),
+            theirs.PiecewiseConstantDecay([2], [1.0, 0.1]),
+        ),
+        (optax.cosine_decay_schedule(1.0, 7, 0.1), theirs.CosineDecay(1.0, 7, 0.1)),
+        (optax.polynomial_schedule(1.0, 0.0, 2, 7), theirs.PolynomialDecay(1.0, 7, 0.0, 2)),
+    ]
+    for ours, peer in pairs:
+        with jax.numpy_dtype_promotion("standard"):
+            assert_allclose(
+                [ours(n) for n in range(10)], [float(peer(n)) for n in range(10)], atol=1e-6
+            )
+
+
 COMPLEX = jnp.ones(2, complex)
 REFUSED = {
     "optax.clip_by_global_norm": lambda: ports.keras.Adam(global_clipnorm=1.0),

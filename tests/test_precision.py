@@ -149,3 +149,11 @@ def test_8_bit_paths_follow_the_exact_ones_on_average(rule):
     grads, w = normal((3000, 300)) + 0.3, jnp.zeros(300)
     found = run(make(rule, state_precision="8bit"), w, grads)[1]
     assert_allclose(found.mean(), run(make(rule), w, grads)[1].mean(), rtol=0.04)
+
+
+def test_a_weight_made_from_a_python_float_keeps_its_width():
+    opt, w = sgdx.adam(1e-5), jnp.asarray(1.0)
+    _, found = via_update(opt)(jnp.float16(1e-3), opt.init(w), w)
+    assert found.dtype == jnp.float32 and found == np.float32(1 - 1e-5)
+    with jax.enable_x64():
+        assert opt.step(1.0, opt.init(1.0), 1.0)[1].dtype == jnp.float64

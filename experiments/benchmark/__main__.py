@@ -9,7 +9,7 @@ import jax
 import optax
 
 from experiments import results
-from experiments.benchmark import contenders, interfaces, steps, timing
+from experiments.benchmark import contenders, interfaces, steps
 
 SECTIONS = {
     "rules": steps.rules,
@@ -31,10 +31,9 @@ def main(arguments: Sequence[str]) -> None:
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to see that it runs")
     parser.add_argument("--out", type=Path, default=Path("results/benchmark.json"))
     options = parser.parse_args(arguments)
-    options.bandwidth = timing.bandwidth(options.quick)
     machine = f"jax {jax.__version__}, optax {optax.__version__}, {jax.devices()[0].device_kind}"
-    print(f"{machine}; x += y moves {options.bandwidth / 1e9:.0f} GB/s")
-    saved = {"machine": machine, "bandwidth": options.bandwidth}
+    print(machine)
+    saved: results.Results = {"machine": machine}
     options.out.parent.mkdir(parents=True, exist_ok=True)
     for name in options.only:
         print(f"\n{SECTIONS[name].__doc__}", flush=True)

@@ -92,6 +92,9 @@ def torch_step(rule: str, grads: Any, params: Any) -> Callable[[], Any]:
     for w, g in zip(weights, jax.tree.leaves(grads), strict=True):
         w.grad = to_torch(g)
     _, name, settings = _PEERS[rule]
+    if name == "SGD" and weights[0].element_size() == 2 and weights[0].is_cpu:
+        # In torch 2.13 this fused kernel leaves most 16-bit weights as they were.
+        settings = settings | {"fused": False}
     optimizer = getattr(importlib.import_module("torch.optim"), name)(weights, RATE, **settings)
     return _blocking(optimizer, weights[-1])
 

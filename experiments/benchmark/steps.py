@@ -1,5 +1,6 @@
 """The compiled optimizer step, by rule, by type and by tree."""
 
+import gc
 import itertools
 import time
 from argparse import Namespace
@@ -10,7 +11,7 @@ import jax
 from tqdm import tqdm
 
 from experiments.benchmark import contenders, workloads
-from experiments.benchmark.timing import Stepper, interleaved, size_in_bytes
+from experiments.benchmark.timing import Stepper, bandwidth_probe, interleaved, size_in_bytes
 
 Row = dict[str, Any]
 DTYPES = ("float32", "bfloat16", "float16")
@@ -26,36 +27,31 @@ def cases(options: Namespace, rules: Any = ("adam",), dtypes: Any = DTYPES[:2]) 
 
 
 def _compare(rule: str, shapes: Any, dtype: str, options: Namespace) -> Row:
+    gc.collect()  # the last comparison's arrays, which may be gigabytes
     grads, params = (workloads.arrays(shapes, dtype, seed) for seed in (0, 1))
-    builders: dict[str, Callable[[], contenders.Contender]] = {
-        "step": lambda: contenders.ours(rule, params),
-        "update": lambda: contenders.ours(rule, params, "update"),
-        "optax": lambda: contenders.theirs(rule, params),
+    entrants = {
+        "step": contenders.ours(rule, params),
+        "update": contenders.ours(rule, params, "update"),
+        "optax": contenders.theirs(rule, params),
     }
     if rule in EIGHT_BIT_RULES:
-        builders["8-bit"] = lambda: contenders.ours(rule, params, precision="8bit")
-    steppers = {}
-    for name, build in builders.items():
-        step, state = build()
-        steppers[name] = Stepper(step, grads, state, params)
-        del state
-    calls: dict[str, Callable[[], Any]] = dict(steppers)
+        entrants["8-bit"] = contenders.ours(rule, params, precision="8bit")
+    steppers = {k: Stepper(step, grads, state, params) for k, (step, state) in entrants.items()}
+    ours, theirs, probe = steppers["step"], steppers["optax"], bandwidth_probe(options.quick)
+    calls: dict[str, Callable[[], Any]] = {**steppers, "probe": probe}
+    count = sum(w.size for w in jax.tree.leaves(params))
     if contenders.HAS_TORCH and not options.quick:
         calls["torch"] = contenders.torch_step(rule, grads, params)
+    del params
     ms = interleaved(calls, options.quick)
-    count, ours, theirs = (
-        sum(w.size for w in jax.tree.leaves(params)),
-        steppers["step"],
-        steppers["optax"],
-    )
+    bandwidth = 3 * probe.held_bytes / ms["probe"]
     # The least that a step can move: read the gradient, read and write everything else.
     least = size_in_bytes(grads) + 2 * ours.held_bytes
     return {
-        **{
-            f"{name} ms": ms.get(name, "") for name in ("step", "update", "8-bit", "optax", "torch")
-        },
-        **{f"{name} x": ms["optax"] / ms[name] for name in builders if name != "optax"},
-        "bandwidth %": 100 * least / (ms["step"] / 1e3) / options.bandwidth,
+        **{f"{k} ms": ms.get(k, "") for k in ("step", "update", "8-bit", "optax", "torch")},
+        **{f"{k} x": ms["optax"] / ms[k] if k in ms else "" for k in ("step", "update", "8-bit")},
+        "bandwidth %": 100 * least / ms["step"] / bandwidth,
+        "of GB/s": bandwidth / 1e6,
         "bytes": f"{ours.held_bytes / count:.0f} / {theirs.held_bytes / count:.0f}",
         "temp MB": f"{ours.temporary_bytes / 1e6:.0f} / {theirs.temporary_bytes / 1e6:.0f}",
         "compile s": f"{ours.compile_seconds:.1f} / {theirs.compile_seconds:.1f}",

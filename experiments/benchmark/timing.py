@@ -1,5 +1,6 @@
 """Timing that treats every contender alike."""
 
+import functools
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -33,10 +34,13 @@ def interleaved(calls: Mapping[str, Callable[[], Any]], quick: bool) -> dict[str
 
 
 class Stepper:
-    """Calls `step(inputs, state, params)`, compiled and donated, on its own results."""
+    """Calls `step(inputs, state, params)`, compiled and donated, on its own results.
+
+    It takes over the state, and copies the weights, which contenders share.
+    """
 
     def __init__(self, step: Callable[..., Any], inputs: Any, state: Any, params: Any) -> None:
-        self.inputs, self.carry = inputs, jax.tree.map(jnp.copy, (state, params))
+        self.inputs, self.carry = inputs, (state, jax.tree.map(jnp.copy, params))
         jitted = jax.jit(step, donate_argnums=(1, 2), keep_unused=True)
         start = time.perf_counter()
         self.compiled = jitted.lower(inputs, *self.carry).compile()
@@ -60,8 +64,8 @@ def size_in_bytes(tree: Any) -> int:
     return sum(x.nbytes for x in jax.tree.leaves(tree))
 
 
-def bandwidth(quick: bool) -> float:
-    """Bytes a second of `x += y` on arrays far larger than any cache."""
-    x = jnp.ones(2**10 if quick else 2**26)
-    add = Stepper(lambda y, state, x: (state, x + y), x, (), x)
-    return 3 * x.nbytes / interleaved({"add": add}, quick)["add"] * 1e3
+@functools.cache
+def bandwidth_probe(quick: bool) -> Stepper:
+    """`x += y` on arrays far larger than any cache. It moves three times its `held_bytes`."""
+    x = jnp.ones(2**10 if quick else 2**25)
+    return Stepper(lambda y, state, x: (state, x + y), x, (), x)
