@@ -135,8 +135,8 @@ def training(options: Namespace) -> Iterator[Row]:
     shapes = workloads.TINY if options.quick else workloads.TRANSFORMER
     for dtype, rule in cases(options):
         params = transformer.init(jax.random.key(0), shapes, dtype)
-        both = {"sgdx": contenders.ours(rule, params), "optax": contenders.theirs(rule, params)}
         for batch, length in [(1, 8)] if options.quick else [(1, 32), (4, 128)]:
+            both = {"sgdx": contenders.ours(rule, params), "optax": contenders.theirs(rule, params)}
             tokens = jnp.arange(batch * (length + 1)).reshape(batch, -1)
             calls: dict[str, Callable[[], Any]] = {
                 name: Stepper(functools.partial(train, step), tokens, state, params)
