@@ -11,6 +11,7 @@ from jax import Array
 from sgdx import _hyperparameters, _state, _storage, _trees
 from sgdx._hyperparameters import value_at
 from sgdx._leaf import Leaf, Output, Step, narrowed, working_dtype
+from sgdx._moments import Moments
 from sgdx._plateau import Plateau
 from sgdx._recipe import Recipe
 from sgdx._rounding import leaf_salts, step_key
@@ -114,14 +115,14 @@ def _check_without_weight(recipe: Recipe, leaf: Leaf, path: _trees.Path, output:
     raise ValueError(f"{reason} needs the weights: call update(grads, state, params)")
 
 
-def decode(rule: Rule, stored: _state.Stored) -> _storage.Moments | None:
+def decode(rule: Rule, stored: _state.Stored) -> Moments | None:
     """A leaf's moments as floating-point arrays; None for a leaf that has none."""
     words = _storage.layout_of(rule, stored)
     if not words:
         return None
     floats = [word.dtype for word in words if isinstance(word, _storage.Exact)]
     dtype = max(floats, key=lambda dtype: dtype.itemsize, default=jnp.float32)
-    return _storage.Moments(words, stored, dtype)
+    return Moments(words, stored, dtype)
 
 
 @jax.jit(static_argnames=("rule", "treedef"))

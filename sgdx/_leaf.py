@@ -9,11 +9,12 @@ import numpy as np
 from jax import Array, lax
 
 from sgdx import _rows
+from sgdx._moments import Moments, stored_words
 from sgdx._recipe import Recipe
 from sgdx._rounding import Noise, add_to_weight, as_update, leaf_key
 from sgdx._rule import call
 from sgdx._state import Stored
-from sgdx._storage import Moments, Word, stored_words
+from sgdx._storage import Word
 from sgdx._trees import is_16_bit, is_trainable
 
 Output = Literal["weight", "update", "direction"]

@@ -46,7 +46,7 @@ def moment_trees(rule: Rule, state: Any) -> list[Any]:
     """The tree of each moment, once the state is seen to be this rule's."""
     if not isinstance(state, State | DirectionState):
         raise TypeError(
-            f"state must be what init returned, not a {type(state).__name__}. The arguments are "
+            f"state must be what init returned, not {type(state).__name__}. The arguments are "
             "(grads, state, params), step returns (state, params), and sgdx.convert_state takes "
             "over an optax state"
         )

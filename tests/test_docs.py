@@ -13,29 +13,30 @@ import pytest
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 ROOT = Path(__file__).parent.parent
-PAGES = pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))], ids=lambda page: page.stem
-)
+PAGES = {
+    page.relative_to(ROOT).as_posix(): page.read_text("utf-8")
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+}
 
 
-@PAGES
+@pytest.mark.parametrize("page", [page for page, text in PAGES.items() if "```python" in text])
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:(flax|orbax|equinox)")
 def test_examples_run(page):
     """The blocks of a page share a namespace, and carry their own assertions."""
     namespace = {"__name__": "__main__"}
     # Under JAX's default settings, as a reader would run them.
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        for block in re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.S | re.M):
+        for block in re.findall(r"^```python\n(.*?)^```", PAGES[page], re.S | re.M):
             if "import nnx" in block:
                 # It reaches into JAX's internals, and can lag behind the newest release.
                 pytest.importorskip("flax.nnx", exc_type=ImportError)
-            exec(compile(block, str(page), "exec"), namespace)
+            exec(compile(block, page, "exec"), namespace)
 
 
-@PAGES
+@pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#\s]+)", page.read_text("utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    targets = re.findall(r"\]\((?!https?:)([^)#\s]+)", PAGES[page])
+    assert [target for target in targets if not ((ROOT / page).parent / target).exists()] == []
 
 
 def test_two_processes_train_one_model():

@@ -42,6 +42,8 @@ def test_steps_are_in_place(rule, precision, interface):
     [
         optax.chain(sgdx.scale_by_adam(), optax.scale(-1e-3), sgdx.round_stochastically()),
         sgdx.ports.torch.AdamW(),
+        sgdx.ports.torch.Adam(weight_decay=0.1, amsgrad=True),
+        sgdx.ports.torch.RMSprop(momentum=0.9, centered=True),
         sgdx.ports.torch.SGD(momentum=0.9, nesterov=True),
         sgdx.ports.keras.Nadam(),
         sgdx.ports.optax.rmsprop(1e-3, centered=True),
