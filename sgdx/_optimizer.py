@@ -31,9 +31,9 @@ class Extras(TypedDict, total=False):
 
 class Settings(NamedTuple):
     recipe: Recipe
-    mask: PyTree = None
-    multipliers: PyTree = None
-    initial: dict[str, Any] | None = None
+    mask: PyTree
+    multipliers: PyTree
+    initial: dict[str, Any]
 
 
 class Direction(Transformation):
@@ -47,7 +47,7 @@ class Direction(Transformation):
         return Bundle.of(self.settings.recipe)
 
     def _init(self, params: PyTree) -> Any:
-        recipe, initial = self.settings.recipe, self.settings.initial or {}
+        recipe, initial = self.settings.recipe, self.settings.initial
         leaves, treedef = _trees.flatten(params)
         stored: list[_state.Stored] = [
             _state.start(recipe.words(w, path), w, initial) if _trees.is_trainable(w) else {}
@@ -97,7 +97,7 @@ class Direction(Transformation):
             state,
             used,
             nothing if params is None else [None if g is None else w for g, w in pairs],
-            nothing if multipliers is None else _multipliers(multipliers, params),
+            nothing if multipliers is None else _multipliers(multipliers, params, treedef),
             nothing if rows is None else _rows.ids_by_leaf(rows, leaves, treedef),
             value if isinstance(recipe.learning_rate, _plateau.Plateau) else None,
             treedef,
@@ -183,10 +183,10 @@ def _gradients(given: list[Any], trained: list[bool], treedef: Any) -> list[Any]
     ]
 
 
-def _multipliers(multipliers: PyTree, params: PyTree) -> list[Any]:
+def _multipliers(multipliers: PyTree, params: PyTree, treedef: Any) -> list[Any]:
     what = "a tree of rates (if it is a schedule, wrap it in a function)"
     found = _trees.setting_by_leaf(multipliers, params, what)
-    for path, x in zip(_trees.paths(_trees.flatten(params)[1]), found, strict=True):
+    for path, x in zip(_trees.paths(treedef), found, strict=True):
         if x is not None:
             _checks.check_numbers(_checks.NON_NEGATIVE, **{f"the rate at {_trees.name(path)}": x})
     return found
@@ -208,7 +208,7 @@ def from_rule(
     initial: Mapping[str, ArrayLike] | None = None,
     **hyperparameters: Hyperparameter,
 ) -> Optimizer:
-    """The optimizer for a `Rule`. Every optimizer in sgdx is made here and takes these arguments.
+    """The optimizer for a `Rule`. Every optimizer in sgdx is made here.
 
     Args:
         rule: the arithmetic.
