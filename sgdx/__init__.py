@@ -13,7 +13,6 @@ from sgdx._directions import (
     scale_by_radam,
     scale_by_rmsprop,
 )
-from sgdx._fit import Checkpoint, DivergenceError, FitResult, fit
 from sgdx._optimizer import Direction, Optimizer, from_rule
 from sgdx._optimizers import (
     adadelta,
@@ -35,7 +34,8 @@ from sgdx._round_stochastically import round_stochastically
 from sgdx._rows import gather_rows
 from sgdx._rule import Decay, Rule, sqrt, square
 from sgdx._state import State
-from sgdx._sweep import SweepResult, sweep
+from sgdx.training.fit import Checkpoint, DivergenceError, FitResult, fit
+from sgdx.training.sweep import SweepResult, sweep
 
 __all__ = [
     "Checkpoint",

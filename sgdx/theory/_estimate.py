@@ -7,11 +7,11 @@ import jax
 import numpy as np
 import scipy.optimize
 
-from sgdx._batches import check_count, count_examples
-from sgdx._driver import as_keys
 from sgdx.theory._constants import Constants
 from sgdx.theory._lanczos import extreme_eigenpairs
 from sgdx.theory._objective import Loss, Objective
+from sgdx.training.batches import check_count, count_examples
+from sgdx.training.driver import as_keys
 
 # By default every example is used until examples × parameters passes this.
 _WORK = 2**27

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sgdx._driver import hashable
-from sgdx._skeleton import Skeleton, split
+from sgdx.training.driver import hashable
+from sgdx.training.skeleton import Skeleton, split
 
 Loss = Callable[[Any, Any], jax.Array]
 

@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sgdx import _driver
-from sgdx._batches import Batches, Sampling, check_count
-from sgdx._driver import History
-from sgdx._loop import Inputs, Loop, Metrics, takes_key
-from sgdx._skeleton import split
-from sgdx._stepping import Carry, check_optimizer, eval_params
+from sgdx.training import driver
+from sgdx.training.batches import Batches, Sampling, check_count
+from sgdx.training.driver import History
+from sgdx.training.loop import Inputs, Loop, Metrics, takes_key
+from sgdx.training.skeleton import split
+from sgdx.training.stepping import Carry, check_optimizer, eval_params
 
 # On a CPU, vmap gains while a step is mostly overhead, and is level at about this size.
 _MOST_WEIGHTS_FOR_VMAP_ON_CPU = 200_000
@@ -74,23 +74,23 @@ def sweep(
 
     The other arguments are those of `fit`. A run that diverges does not stop the others.
     """
-    _driver.check_loss(loss)
+    driver.check_loss(loss)
     shape, values = _combinations(optimizer, grid or {})
     batches = Batches.of(data, batch_size, sampling, record_every)
     makes_params = callable(params) and jax.tree_util.all_leaves([params])
-    keys = _driver.as_keys(key, makes_params or batches.sampling is not None or takes_key(loss))
+    keys = driver.as_keys(key, makes_params or batches.sampling is not None or takes_key(loss))
     shape, keys = shape + keys.shape, keys.ravel()
     starts = [split(params(key)) for key in keys] if makes_params else [split(params)]
     skeleton = starts[0][2]
-    loop = _driver.make_loop(loss, skeleton, batches, validation, metrics, monitor)
+    loop = driver.make_loop(loss, skeleton, batches, validation, metrics, monitor)
     weights, fixed = _stack([start[:2] for start in starts])
     if not makes_params:
         weights, fixed = jax.tree.map(lambda x: x.repeat(len(keys), axis=0), (weights, fixed))
-    weights, inputs = _driver.place((weights, Inputs(data, validation, fixed, keys)))
+    weights, inputs = driver.place((weights, Inputs(data, validation, fixed, keys)))
     span = range(check_count("epochs", epochs, least=0))
-    make = _driver.hashable(optimizer)
+    make = driver.hashable(optimizer)
 
-    with _driver.progress_bar(math.prod(shape) * len(span) * batches.steps, progress) as bar:
+    with driver.progress_bar(math.prod(shape) * len(span) * batches.steps, progress) as bar:
         train = _train if _vmap_pays(loop, *starts[0][:2], inputs) else _train_in_turn
         outcome = train(loop, make, values, weights, inputs, span, bar)
     weights, state, history, diverged_at = outcome
@@ -155,8 +155,8 @@ def _train(
     def advance(carry: Carry, first: int, count: int) -> Any:
         return _advance(loop, make, together, values, carry, inputs, first, count)
 
-    carry = _driver.place(_driver.own_copy(_begin(make, together, values, weights)))
-    carry, history, diverged_at = _driver.run(advance, carry, loop.batches, span, bar)
+    carry = driver.place(driver.own_copy(_begin(make, together, values, weights)))
+    carry, history, diverged_at = driver.run(advance, carry, loop.batches, span, bar)
     del history["step"]
     return _end(make, together, values, carry), carry.state, history, diverged_at
 

@@ -14,11 +14,11 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from tqdm import tqdm
 
-from sgdx._batches import Batches, count_examples, mesh_sharding
-from sgdx._loop import MAX_RECORDS, Loop, Metrics, takes_key
-from sgdx._skeleton import Skeleton
-from sgdx._stepping import Carry
 from sgdx._transformation import has_hash
+from sgdx.training.batches import Batches, count_examples, mesh_sharding
+from sgdx.training.loop import MAX_RECORDS, Loop, Metrics, takes_key
+from sgdx.training.skeleton import Skeleton
+from sgdx.training.stepping import Carry
 
 History = dict[str, np.ndarray]
 

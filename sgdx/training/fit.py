@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from sgdx import _driver
-from sgdx._batches import Batches, Sampling, check_count
-from sgdx._driver import History
-from sgdx._loop import Inputs, Loop, Metrics, takes_key
-from sgdx._skeleton import split
-from sgdx._stepping import Carry, check_optimizer, eval_params
+from sgdx.training import driver
+from sgdx.training.batches import Batches, Sampling, check_count
+from sgdx.training.driver import History
+from sgdx.training.loop import Inputs, Loop, Metrics, takes_key
+from sgdx.training.skeleton import split
+from sgdx.training.stepping import Carry, check_optimizer, eval_params
 
 
 class Checkpoint(NamedTuple):
@@ -123,18 +123,18 @@ def fit(
     Raises:
         DivergenceError: if the training loss or a weight stops being finite.
     """
-    _driver.check_loss(loss)
+    driver.check_loss(loss)
     check_optimizer(optimizer)
     start = params.checkpoint if isinstance(params, FitResult) else params
     if not isinstance(start, Checkpoint):
         start = Checkpoint(params, None)
     weights, fixed, skeleton = split(start.params)
     batches = Batches.of(data, batch_size, sampling, record_every)
-    loop = _driver.make_loop(loss, skeleton, batches, validation, metrics, monitor)
-    keys = _driver.as_keys(key, needed=batches.sampling is not None or takes_key(loss))
+    loop = driver.make_loop(loss, skeleton, batches, validation, metrics, monitor)
+    keys = driver.as_keys(key, needed=batches.sampling is not None or takes_key(loss))
     if keys.shape:
         raise ValueError(f"fit takes one key, got {keys.size}; sgdx.sweep runs many seeds")
-    weights, inputs = _driver.place((weights, Inputs(data, validation, fixed, keys)))
+    weights, inputs = driver.place((weights, Inputs(data, validation, fixed, keys)))
     run = functools.partial(_run, loop, optimizer, start, weights, inputs, progress)
     return run(check_count("epochs", epochs, least=0))
 
@@ -153,8 +153,8 @@ def _run(
 
     span = range(int(start.epoch), int(start.epoch) + epochs)
     carry = _first_carry(optimizer, weights, start)
-    with _driver.progress_bar(epochs * loop.batches.steps, progress) as bar:
-        carry, history, diverged_at = _driver.run(advance, carry, loop.batches, span, bar)
+    with driver.progress_bar(epochs * loop.batches.steps, progress) as bar:
+        carry, history, diverged_at = driver.run(advance, carry, loop.batches, span, bar)
     if step := int(diverged_at):
         # The weights after step - 2 updates are the last whose loss is known to be finite.
         sound = max((step - 2) // loop.batches.steps - span.start, 0)
@@ -177,7 +177,7 @@ _advance = jax.jit(Loop.advance, static_argnums=(0, 1), donate_argnums=2)
 
 
 def _first_carry(optimizer: Any, weights: Any, start: Checkpoint) -> Carry:
-    weights = _driver.own_copy(weights)
+    weights = driver.own_copy(weights)
     if start.state is None:
         state = optimizer.init(weights)
     else:
@@ -189,7 +189,7 @@ def _first_carry(optimizer: Any, weights: Any, start: Checkpoint) -> Carry:
                 f"it is {jax.tree.structure(state)}, and they need {expected}"
             )
     # A fresh state is copied too: it may hold the weights, or one array twice.
-    return _driver.place(Carry(weights, _driver.own_copy(state), jnp.array(start.metric, float)))
+    return driver.place(Carry(weights, driver.own_copy(state), jnp.array(start.metric, float)))
 
 
 def _explain(step: int, steps_before: int, sound_epochs: int) -> str:

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from sgdx._batches import Batches
-from sgdx._skeleton import Skeleton
-from sgdx._stepping import Carry, eval_params, find, take_step
+from sgdx.training.batches import Batches
+from sgdx.training.skeleton import Skeleton
+from sgdx.training.stepping import Carry, eval_params, find, take_step
 
 # A call fills up to this many rows of history. Its length is an argument and not a shape,
 # so one compilation serves any number of epochs.

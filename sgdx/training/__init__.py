@@ -1,0 +1,1 @@
+"""The training loop behind ``sgdx.fit`` and ``sgdx.sweep``, for any optax-style optimizer."""
