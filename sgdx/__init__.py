@@ -35,6 +35,7 @@ from sgdx._rows import gather_rows
 from sgdx._rule import Decay, Rule, sqrt, square
 from sgdx._state import State
 from sgdx.training.fit import Checkpoint, DivergenceError, FitResult, fit
+from sgdx.training.row_grad import row_grad, row_value_and_grad
 from sgdx.training.sweep import SweepResult, sweep
 
 __all__ = [
@@ -66,6 +67,8 @@ __all__ = [
     "radam",
     "rmsprop",
     "round_stochastically",
+    "row_grad",
+    "row_value_and_grad",
     "scale_by_adadelta",
     "scale_by_adagrad",
     "scale_by_adam",

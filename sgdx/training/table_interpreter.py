@@ -1,0 +1,218 @@
+"""Runs a jaxpr, and records the lookups into its tables.
+
+A zero, the probe, is added to the result of each lookup. The gradient with respect to the probe
+is the gradient of that result, so nothing as large as a table is ever differentiated.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+from jax.extend import source_info_util
+from jax.extend.core import JaxprEqn, Literal, primitives
+from jax.interpreters.ad import zeros_like_aval
+
+from sgdx.training.lookups import Lookup, describe, is_lookup
+
+# Both are nested as the jaxpr is, and keyed by the position of an equation or a branch.
+Found: TypeAlias = dict[int, "Lookup | Found"]
+Probes: TypeAlias = Mapping[int, Any]
+
+_CALLS = {"jit", "closed_call"}
+# These say where an array is kept, and leave its values alone.
+_PLACEMENTS = {"copy", "device_put", "name", "pvary", "reshard", "sharding_constraint"}
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """Stands for a table. Casts are put off, so that only the rows read are cast."""
+
+    index: int
+    placements: tuple[JaxprEqn, ...] = ()
+    casts: tuple[Any, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class TableInterpreter:
+    """`tripwire` is a zero added to a table that is used whole. Its gradient is an error."""
+
+    tables: Mapping[int, Array]
+    names: Mapping[int, str]
+    tripwire: Array
+
+    def run(self, closed: Any, args: Sequence[Any], probes: Probes) -> tuple[list[Any], Found]:
+        """The jaxpr's outputs and its lookups. Arguments and outputs are arrays or `Table`s."""
+        jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
+
+        def read(atoms: Sequence[Any]) -> list[Any]:
+            return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
+
+        found: Found = {}
+        for i, eqn in enumerate(jaxpr.eqns):
+            scope = source_info_util.current_name_stack() + eqn.source_info.name_stack
+            with source_info_util.user_context(eqn.source_info.traceback, name_stack=scope):
+                outputs, lookups = self._equation(eqn, read(eqn.invars), probes.get(i))
+            values.update(zip(eqn.outvars, outputs, strict=True))
+            if lookups:
+                found[i] = lookups
+        return read(jaxpr.outvars), found
+
+    def array(self, x: Any) -> Any:
+        """The array that a value stands for."""
+        return _cast(self._placed(x), x) if isinstance(x, Table) else x
+
+    def _placed(self, table: Table) -> Array:
+        array = self.tables[table.index]
+        for eqn in table.placements:
+            (array,) = _bind(eqn, [array])
+        return array
+
+    def _equation(
+        self, eqn: JaxprEqn, args: list[Any], probes: Any
+    ) -> tuple[Sequence[Any], Lookup | Found | None]:
+        if not any(isinstance(x, Table) for x in args):
+            return _bind(eqn, args), None
+        first = args[0]
+        if is_lookup(eqn):
+            return self._lookup(eqn, first, args[1:], probes)
+        if _is_float_cast(eqn):
+            return [dataclasses.replace(first, casts=(*first.casts, eqn.params["new_dtype"]))], None
+        if eqn.primitive.name in _PLACEMENTS and len(args) == 1:
+            return [dataclasses.replace(first, placements=(*first.placements, eqn))], None
+        if eqn.primitive.name in _CALLS:
+            body = eqn.params.get("jaxpr", eqn.params.get("call_jaxpr"))
+            return self.run(body, args, probes or {})
+        nested = {
+            primitives.remat_p: self._checkpoint,
+            primitives.scan_p: self._scan,
+            primitives.cond_p: self._cond,
+        }
+        if eqn.primitive in nested:
+            return nested[eqn.primitive](eqn, args, probes or {})
+        return _bind(eqn, self._whole(eqn, args)), None
+
+    def _lookup(
+        self, eqn: JaxprEqn, table: Table, indices: list[Array], probe: Array | None
+    ) -> tuple[list[Array], Lookup]:
+        array = self._placed(table)
+        (picked,) = _bind(eqn, [array, *indices])
+        with eqn.ctx.manager:
+            result = _cast(picked, table)
+            lookup = describe(eqn, indices, result, table.index, array.shape)
+            return [result if probe is None else result + probe], lookup
+
+    def _whole(self, eqn: JaxprEqn, values: Sequence[Any]) -> list[Any]:
+        """Arrays for an equation that needs all of a table: sound if no gradient comes back."""
+
+        def whole(table: Table) -> Array:
+            place = source_info_util.summarize(eqn.source_info) or "a line of JAX's"
+            message = (
+                f"the table at {self.names[table.index]} is used whole, by {eqn.primitive.name} at "
+                f"{place}, so its gradient is dense. Leave it out of `tables`, or compute on the "
+                "rows after looking them up, or use jax.lax.stop_gradient(table) there"
+            )
+            array = self.array(table)
+            return array + _refuse_gradient(message, self.tripwire).astype(array.dtype)
+
+        return [whole(x) if isinstance(x, Table) else x for x in values]
+
+    def _checkpoint(self, eqn: JaxprEqn, args: list[Any], probes: Probes) -> tuple[Any, Found]:
+        run = functools.partial(self.run, eqn.params["jaxpr"])
+        prevent_cse = eqn.params["prevent_cse"] is not False
+        return jax.checkpoint(run, policy=eqn.params["policy"], prevent_cse=prevent_cse)(
+            args, probes
+        )
+
+    def _scan(self, eqn: JaxprEqn, args: list[Any], probes: Probes) -> tuple[Any, Found]:
+        body = eqn.params["jaxpr"]
+        carried = _count_unstacked(eqn.outvars, body.out_avals)
+        fixed = _count_unstacked(eqn.invars, body.in_avals) - carried
+        varying = self._whole(eqn, args[fixed:])
+
+        def step(carry: list[Any], sliced: tuple[list[Any], Probes]) -> Any:
+            outputs, found = self.run(body, [*args[:fixed], *carry, *sliced[0]], sliced[1])
+            outputs = self._whole(eqn, outputs)
+            return outputs[:carried], (outputs[carried:], found)
+
+        options = {key: eqn.params[key] for key in ("length", "reverse", "unroll")}
+        carry, (ys, found) = lax.scan(
+            step, varying[:carried], (varying[carried:], probes), **options
+        )
+        return [*carry, *ys], found
+
+    def _cond(self, eqn: JaxprEqn, args: list[Any], probes: Probes) -> tuple[Any, Found]:
+        index, *operands = args
+        branches = eqn.params["branches"]
+
+        def run(i: int) -> tuple[list[Any], Found]:
+            outputs, found = self.run(branches[i], operands, probes.get(i, {}))
+            return self._whole(eqn, outputs), found
+
+        # Every branch reports the lookups of all. Zeros mean that no window is kept.
+        blank = {i: zeros_like_output(lambda i=i: run(i)[1]) for i in range(len(branches))}
+
+        def branch(i: int) -> tuple[list[Any], Found]:
+            outputs, found = run(i)
+            return outputs, blank | {i: found}
+
+        return lax.switch(index, [functools.partial(branch, i) for i in blank])
+
+
+def zeros_like_output(function: Any) -> Any:
+    """Zeros with the types of `function()`, shardings included. It is traced and not run."""
+    jaxpr, output = jax.make_jaxpr(function, return_shape=True)()
+    return jax.tree.unflatten(jax.tree.structure(output), map(_zeros, jaxpr.out_avals))
+
+
+def _zeros(aval: Any) -> Array:
+    # Inside `auto_axes`, an array's mesh is not the caller's.
+    with jax.sharding.use_abstract_mesh(aval.sharding.mesh):
+        return zeros_like_aval(aval)
+
+
+def _bind(eqn: JaxprEqn, args: Sequence[Any]) -> Sequence[Any]:
+    params: Any = eqn.primitive.get_bind_params(eqn.params)
+    # jax 0.8 passes the functions of a call apart from its parameters.
+    functions, params = params if isinstance(params, tuple) else ((), params)
+    with eqn.ctx.manager:
+        result = eqn.primitive.bind(*functions, *args, **params)
+    return result if eqn.primitive.multiple_results else [result]
+
+
+def _cast(x: Array, table: Table) -> Array:
+    return functools.reduce(lax.convert_element_type, table.casts, x)
+
+
+def _is_float_cast(eqn: JaxprEqn) -> bool:
+    if eqn.primitive is not primitives.convert_element_type_p:
+        return False
+    atoms: list[Any] = [*eqn.invars, *eqn.outvars]
+    return all(jnp.issubdtype(atom.aval.dtype, jnp.floating) for atom in atoms)
+
+
+def _count_unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+    """How many of a scan's inputs or outputs have the same shape inside it as outside."""
+    return sum(x.aval.shape == aval.shape for x, aval in zip(outer, inner, strict=True))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _refuse_gradient(message: str, x: Array) -> Array:
+    return x
+
+
+def _refuse_gradient_backward(message: str, residuals: None, grad: Any) -> tuple[None]:
+    if not isinstance(grad, SymbolicZero):
+        raise ValueError(message)
+    return (None,)
+
+
+_refuse_gradient.defvjp(
+    lambda message, x: (x.value, None), _refuse_gradient_backward, symbolic_zeros=True
+)
