@@ -4,7 +4,7 @@ Bounds take numbers, arrays or tracers. An argument outside a theorem's range is
 that states the range or, if it is traced, gives NaN.
 """
 
-from sgdx.theory._bounds import (
+from sgdx.theory.bounds import (
     certified_distance,
     certified_gap,
     convex_gap,
@@ -20,10 +20,10 @@ from sgdx.theory._bounds import (
     weighted_gradient_mean,
     weighted_gradient_sum,
 )
-from sgdx.theory._constants import Constants
-from sgdx.theory._estimate import Estimate, estimate
-from sgdx.theory._exact import least_squares, logistic_regression
-from sgdx.theory._planning import (
+from sgdx.theory.constants import Constants
+from sgdx.theory.estimation import Estimate, estimate
+from sgdx.theory.exact import least_squares, logistic_regression
+from sgdx.theory.planning import (
     DiminishingSchedule,
     Plan,
     diminishing_plan,
@@ -32,8 +32,8 @@ from sgdx.theory._planning import (
     largest_useful_batch,
     steps_needed,
 )
-from sgdx.theory._rates import Rate, classify_rate
-from sgdx.theory._suggest import SuggestedSchedule, suggest
+from sgdx.theory.rates import Rate, classify_rate
+from sgdx.theory.suggestion import SuggestedSchedule, suggest
 
 __all__ = [
     "Constants",

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from sgdx import theory
-from sgdx.theory import _objective
+from sgdx.theory import objective
 
 RNG = np.random.default_rng(0)
 # More than two chunks, and a short one.
@@ -88,12 +88,12 @@ def test_a_sample_of_a_net_with_16_bit_integer_and_static_leaves():
 
 
 def test_compiled_code_neither_holds_the_data_nor_grows_with_it():
-    objective = _objective.Objective(squares, ZERO)
+    problem = objective.Objective(squares, ZERO)
 
     def working_memory(count):
         # Shapes alone are enough to compile only if the data is an argument.
         data = [jax.ShapeDtypeStruct(shape, np.float32) for shape in [(count, 30), (count,)]]
-        lowered = _objective._variances.lower(objective._model, None, data, *[ZERO] * 4)
+        lowered = objective._variances.lower(problem._model, None, data, *[ZERO] * 4)
         return lowered.compile().memory_analysis().temp_size_in_bytes
 
     assert working_memory(2**24) == working_memory(2**12)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from sgdx.theory import _lanczos
+from sgdx.theory import lanczos
 
 SPECTRA = {
     "one value": np.array([3.0]),
@@ -18,7 +18,7 @@ SPECTRA = {
 def solve(spectrum, iterations=200):
     spectrum = spectrum.astype(np.float32)
     start = np.random.default_rng(0).standard_normal(spectrum.size, np.float32)
-    return _lanczos.extreme_eigenpairs(lambda v: spectrum * v, start, iterations)
+    return lanczos.extreme_eigenpairs(lambda v: spectrum * v, start, iterations)
 
 
 @pytest.mark.parametrize("name", SPECTRA)
@@ -30,7 +30,7 @@ def test_both_ends_of_a_spectrum(name):
 
 @pytest.mark.parametrize("name", ["indefinite", "singular"])
 def test_restarts_reach_the_same_answer_with_eight_vectors(name, monkeypatch):
-    monkeypatch.setattr(_lanczos, "_BASIS_BYTES", 0)
+    monkeypatch.setattr(lanczos, "_BASIS_BYTES", 0)
     test_both_ends_of_a_spectrum(name)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from experiments import plots
 from experiments.results import Results, print_table
-from experiments.studies.convergence._bowls import Bowl
+from experiments.studies.convergence.bowls import Bowl
 from sgdx import theory
 
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from experiments import data, models
 from experiments.results import Results, print_table
-from experiments.studies.convergence._contest import GRID, Budget, suggestion, train
-from experiments.studies.convergence._problems import Problem
+from experiments.studies.convergence.contest import GRID, Budget, suggestion, train
+from experiments.studies.convergence.problems import Problem
 from sgdx import theory
 
 BUDGET = Budget(batch_size=100, epochs=2, seeds=1)

@@ -14,8 +14,8 @@ from tqdm import tqdm
 
 from experiments import data
 from experiments.results import Results, print_table
-from experiments.studies.convergence import _problems
-from experiments.studies.convergence._contest import GRID, Budget, cpu_seconds, suggestion, train
+from experiments.studies.convergence import problems
+from experiments.studies.convergence.contest import GRID, Budget, cpu_seconds, suggestion, train
 from sgdx import theory
 
 # The first of each is the main comparison.
@@ -26,17 +26,17 @@ ESTIMATES: dict[str, Any] = {"": {}, ", small estimate": {"iterations": 20, "exa
 
 def run(options: argparse.Namespace) -> Results:
     if options.quick:
-        return {"rows": list(compare(next(_problems.familiar()), [Budget(32, 2, 3)]))}
-    mnist = _problems.images("MNIST", data.mnist(options.data)[0])
-    digits = _problems.images("digits", data.digits()[0])
+        return {"rows": list(compare(next(problems.familiar()), [Budget(32, 2, 3)]))}
+    mnist = problems.images("MNIST", data.mnist(options.data)[0])
+    digits = problems.images("digits", data.digits()[0])
     rows: list[Results] = []
-    for problem in tqdm([*_problems.familiar(), digits, mnist, *_problems.unfamiliar()]):
+    for problem in tqdm([*problems.familiar(), digits, mnist, *problems.unfamiliar()]):
         rows += compare(problem, MNIST_BUDGETS, ESTIMATES) if problem is mnist else compare(problem)
     return {"rows": rows}
 
 
 def compare(
-    problem: _problems.Problem, budgets: list[Budget] = BUDGETS, variants: Iterable[str] = ("",)
+    problem: problems.Problem, budgets: list[Budget] = BUDGETS, variants: Iterable[str] = ("",)
 ) -> Iterator[Results]:
     estimate = functools.partial(theory.estimate, problem.loss, problem.start, problem.data, key=0)
     estimates = {variant: cpu_seconds(estimate, **ESTIMATES[variant]) for variant in variants}
@@ -61,7 +61,7 @@ class Gaps:
     """f − f*, with the data in double precision and f* from L-BFGS."""
 
     @jax.enable_x64()
-    def __init__(self, problem: _problems.Problem) -> None:
+    def __init__(self, problem: problems.Problem) -> None:
         start, self._data = jax.device_put(_double((problem.start, problem.data)))
         self._loss = jax.jit(problem.loss)
         flat, unravel = ravel_pytree(start)

@@ -7,7 +7,7 @@ import numpy as np
 
 from experiments import plots
 from experiments.results import Results, print_table
-from experiments.studies.convergence._bowls import START, Bowl
+from experiments.studies.convergence.bowls import START, Bowl
 from sgdx import theory
 
 # A panel is (what is bounded, its measured values, the bound), each after 1, 2, ... updates.

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 import sgdx
-from experiments.studies.convergence._problems import Problem
+from experiments.studies.convergence.problems import Problem
 from sgdx import theory
 
 GRID = np.geomspace(1e-3, 10, 13)

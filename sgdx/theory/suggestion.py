@@ -5,10 +5,10 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from sgdx.theory._bounds import max_step
-from sgdx.theory._constants import Constants
-from sgdx.theory._estimate import Estimate
-from sgdx.theory._numbers import Number, at_least, backend, real
+from sgdx.theory.arguments import Number, at_least, backend, real
+from sgdx.theory.bounds import max_step
+from sgdx.theory.constants import Constants
+from sgdx.theory.estimation import Estimate
 
 # Shares of the budget.
 _WARM_UP, _LEAST_HOLD, _COOL_DOWN = 0.05, 0.1, 0.4

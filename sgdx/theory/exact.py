@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sgdx.theory._constants import Constants
-from sgdx.theory._numbers import at_least
+from sgdx.theory.arguments import at_least
+from sgdx.theory.constants import Constants
 
 
 def least_squares(features: ArrayLike, targets: ArrayLike, l2: float = 0.0) -> Constants:

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from sgdx.theory._bounds import diminishing_step_gap, max_step, noise_floor
-from sgdx.theory._constants import Constants, strong_convexity
-from sgdx.theory._numbers import Number, at_least, backend, positive, real, require
+from sgdx.theory.arguments import Number, at_least, backend, positive, real, require
+from sgdx.theory.bounds import diminishing_step_gap, max_step, noise_floor
+from sgdx.theory.constants import Constants, strong_convexity
 
 
 @dataclasses.dataclass(frozen=True)

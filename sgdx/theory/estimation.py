@@ -7,9 +7,9 @@ import jax
 import numpy as np
 import scipy.optimize
 
-from sgdx.theory._constants import Constants
-from sgdx.theory._lanczos import extreme_eigenpairs
-from sgdx.theory._objective import Loss, Objective
+from sgdx.theory.constants import Constants
+from sgdx.theory.lanczos import extreme_eigenpairs
+from sgdx.theory.objective import Loss, Objective
 from sgdx.training.batches import check_count, count_examples
 from sgdx.training.driver import as_keys
 

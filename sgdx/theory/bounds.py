@@ -7,8 +7,8 @@ section 4. They assume independent draws.
 
 import numpy as np
 
-from sgdx.theory._constants import Constants, strong_convexity
-from sgdx.theory._numbers import Number, at_least, backend, positive, real, require, within
+from sgdx.theory.arguments import Number, at_least, backend, positive, real, require, within
+from sgdx.theory.constants import Constants, strong_convexity
 
 
 def full_batch_decrease(constants: Constants, step_size: Number, grad_norm: Number) -> Number:

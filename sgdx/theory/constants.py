@@ -6,7 +6,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from sgdx.theory._numbers import Number, at_least, positive, real, require, within
+from sgdx.theory.arguments import Number, at_least, positive, real, require, within
 
 
 @jax.tree_util.register_pytree_node_class
