@@ -1,8 +1,17 @@
 """SGD and its variants for JAX: right in 16-bit, fast, and compatible with optax."""
 
 from sgdx import ports, schedules, theory
-from sgdx._convert import convert_state
-from sgdx._directions import (
+from sgdx.engine.link import Link
+from sgdx.engine.optimizer import Direction, Optimizer
+from sgdx.engine.rows import gather_rows
+from sgdx.links.accumulation import MultiSteps
+from sgdx.links.averaging import average_weights
+from sgdx.links.chain import chain
+from sgdx.links.clipping import clip_by_global_norm
+from sgdx.links.groups import partition
+from sgdx.links.rounding import round_stochastically
+from sgdx.links.skipping import apply_if_finite
+from sgdx.rules.directions import (
     scale_by_adadelta,
     scale_by_adagrad,
     scale_by_adam,
@@ -13,8 +22,8 @@ from sgdx._directions import (
     scale_by_radam,
     scale_by_rmsprop,
 )
-from sgdx._optimizer import Direction, Optimizer, from_rule
-from sgdx._optimizers import (
+from sgdx.rules.factory import from_rule
+from sgdx.rules.optimizers import (
     adadelta,
     adagrad,
     adam,
@@ -30,10 +39,9 @@ from sgdx._optimizers import (
     rmsprop,
     sgd,
 )
-from sgdx._round_stochastically import round_stochastically
-from sgdx._rows import gather_rows
-from sgdx._rule import Decay, Rule, sqrt, square
-from sgdx._state import State
+from sgdx.rules.rule import Decay, Rule, sqrt, square
+from sgdx.state.convert import convert_state
+from sgdx.state.format import State
 from sgdx.training.fit import Checkpoint, DivergenceError, FitResult, fit
 from sgdx.training.row_grad import row_grad, row_value_and_grad
 from sgdx.training.sweep import SweepResult, sweep
@@ -44,6 +52,8 @@ __all__ = [
     "Direction",
     "DivergenceError",
     "FitResult",
+    "Link",
+    "MultiSteps",
     "Optimizer",
     "Rule",
     "State",
@@ -54,6 +64,10 @@ __all__ = [
     "adamax",
     "adamw",
     "amsgrad",
+    "apply_if_finite",
+    "average_weights",
+    "chain",
+    "clip_by_global_norm",
     "convert_state",
     "fit",
     "from_rule",
@@ -63,6 +77,7 @@ __all__ = [
     "nadam",
     "nadamw",
     "nesterov",
+    "partition",
     "ports",
     "radam",
     "rmsprop",

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
-from sgdx._transformation import Transformation, is_number
 from sgdx._trees import is_16_bit
 
 
@@ -19,6 +19,7 @@ class Range(NamedTuple):
 
 FINITE = Range("finite", math.isfinite)
 NON_NEGATIVE = Range("finite and at least 0", lambda x: 0 <= x < math.inf)
+LIMIT = Range("at least 0", lambda x: x >= 0)
 POSITIVE = Range("finite and above 0", lambda x: 0 < x < math.inf)
 DECAY = Range("at least 0 and below 1", lambda x: 0 <= x < 1)
 FRACTION = Range("above 0 and below 1", lambda x: 0 < x < 1)
@@ -29,11 +30,12 @@ COUNTING = Range("a whole number, at least 1", lambda x: 1 <= x < 2**31 and x ==
 def check_numbers(allowed: Range, **values: Any) -> None:
     """Raise unless each value is a real scalar in the range."""
     for name, value in values.items():
-        if isinstance(value, Transformation):
+        if isinstance(value, optax.GradientTransformation):
             raise TypeError(
                 f"{name} must be a real number; on_plateau works only as the learning_rate"
             )
-        if not is_number(value) or jnp.iscomplexobj(value):
+        is_number = isinstance(value, int | float | np.number | np.ndarray | jax.Array)
+        if not is_number or isinstance(value, bool) or jnp.iscomplexobj(value):
             raise TypeError(f"{name} must be a real number, not {value!r}")
         if np.ndim(value) != 0:
             raise ValueError(f"{name} must be a scalar, but has shape {np.shape(value)}")

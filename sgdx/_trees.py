@@ -1,13 +1,15 @@
 """Lining up a user's trees leaf by leaf, with errors that say where they differ."""
 
 import functools
-from typing import Any
+from collections.abc import Collection
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 Path = tuple[str, ...]
+PyTree: TypeAlias = Any
 
 
 def is_sparse(x: Any) -> bool:
@@ -30,6 +32,16 @@ def _is_inexact(dtype: Any) -> bool:
 
 def is_16_bit(dtype: Any) -> bool:
     return dtype in (jnp.bfloat16, jnp.float16)
+
+
+def dtype_of(x: Any) -> np.dtype:
+    """The type that JAX gives an array, a Ref or a Python number."""
+    return jax.dtypes.canonicalize_dtype(getattr(x, "dtype", type(x)))
+
+
+def promoted(*dtypes: Any) -> np.dtype:
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(*dtypes)
 
 
 def is_trainable(x: Any) -> bool:
@@ -80,6 +92,13 @@ def _prefixes(path: Path) -> list[Path]:
     return [path[:length] for length in range(len(path) + 1)]
 
 
+def without(tree: Any, dropped: Collection[Path]) -> Any:
+    """The tree with None at these paths."""
+    leaves, treedef = flatten(tree)
+    pairs = zip(paths(treedef), leaves, strict=True)
+    return treedef.unflatten([None if path in dropped else x for path, x in pairs])
+
+
 def is_single(x: Any) -> bool:
     return jax.tree_util.treedef_is_leaf(jax.tree.structure(x))
 
@@ -104,3 +123,54 @@ def setting_by_leaf(setting: Any, params: Any, what: str) -> list[Any]:
 
     pairs = zip(paths(treedef), leaves, strict=True)
     return [find(path) if is_trainable(x) else None for path, x in pairs]
+
+
+class Static:
+    """Any value as a static argument or a key: its leaves count by value, or else by identity."""
+
+    def __init__(self, value: Any) -> None:
+        leaves, treedef = jax.tree.flatten(value)
+        self.value, self._key = value, (treedef, *map(self._key_of, leaves))
+        self._hash = hash(self._key)
+
+    @staticmethod
+    def _key_of(leaf: Any) -> Any:
+        try:
+            hash(leaf)
+        except TypeError:
+            return id(leaf)
+        return id(leaf) if isinstance(leaf, jax.core.Tracer) else (type(leaf), leaf)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Static) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Static, (self.value,)
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+class Frame(NamedTuple):
+    """A tree without its arrays and floats, so that new ones need no new compilation."""
+
+    treedef: Any
+    others: Static
+
+    @classmethod
+    def of(cls, tree: Any) -> tuple["Frame", list[Any]]:
+        """The frame, and the numbers that were taken out of it."""
+        leaves, treedef = jax.tree.flatten(tree)
+        numbers = [
+            isinstance(x, float | complex | np.inexact | np.ndarray | jax.Array) for x in leaves
+        ]
+        others = {i: x for i, x in enumerate(leaves) if not numbers[i]}
+        return cls(treedef, Static(others)), [x for i, x in enumerate(leaves) if numbers[i]]
+
+    def fill(self, numbers: list[Any]) -> Any:
+        rest, others = iter(numbers), self.others.value
+        places = range(self.treedef.num_leaves)
+        return self.treedef.unflatten([others[i] if i in others else next(rest) for i in places])

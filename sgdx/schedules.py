@@ -12,8 +12,8 @@ from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from sgdx import _checks
-from sgdx._hyperparameters import Hyperparameter, Schedule, as_float, value_at
-from sgdx._plateau import on_plateau
+from sgdx.engine.scalars import Hyperparameter, Schedule, as_float, value_at
+from sgdx.links.plateau import on_plateau
 
 __all__ = [
     "accelerated",

@@ -1,9 +1,14 @@
+import contextlib
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
 import sgdx
+from sgdx.engine import link
+from sgdx.kernel import support
 from tests.reference import DEFAULTS
 
 RULES = list(DEFAULTS)
@@ -44,3 +49,12 @@ def repeat(opt, params, grads, steps, step=None):
     """(state, params) after many steps with one gradient."""
     step = step or opt.step
     return jax.lax.fori_loop(0, steps, lambda _, c: step(grads, *c), (opt.init(params), params))
+
+
+@contextlib.contextmanager
+def through_xla():
+    """As on a back end that has no native kernel."""
+    link._compiled.cache_clear()
+    with mock.patch.object(support, "ffi_version", lambda: (99, 0)):
+        yield
+    link._compiled.cache_clear()

@@ -34,7 +34,7 @@ class TestOptaxWrappers:
         state, w = run(optax.chain(optax.clip(0.5), make(rule)), ZEROS, GRADS)
         close(w, expected(rule, np.clip(GRADS, -0.5, 0.5)))
         assert optax.tree.get(state, "count") == 6
-        close(optax.tree.get(state, "learning_rate"), 0.01)
+        close(optax.tree.get(state, "last_rate"), 0.01)
 
     def test_partition_and_masked(self, rule):
         groups = {"a": make(rule), "b": sgdx.rmsprop(0.01), "unused": make(rule)}
@@ -124,17 +124,17 @@ def test_grad_over_a_decay_rate():
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
-def test_grad_passes_through_rounded_weights_but_not_packed_moments(dtype):
+def test_grad_passes_through_rounded_weights_and_moments_but_not_codes(dtype):
     def outcome(rate, precision):
         opt = sgdx.adam(rate, state_precision=precision)
         w = jnp.ones(4, dtype)
         _, w = run(opt, w, jnp.arange(2), step=lambda _, state, w: opt.step(w, state, w))
         return w.astype(float).mean()
 
-    assert_allclose(jax.grad(outcome)(0.01, "32bit"), -2, rtol=0.02)
-    for precision in ("auto", "8bit"):
-        with pytest.raises(TypeError, match='state_precision="32bit"'):
-            jax.grad(outcome)(0.01, precision)
+    for precision in ("auto", "32bit"):
+        assert_allclose(jax.grad(outcome)(0.01, precision), -2, rtol=0.02)
+    with pytest.raises(TypeError, match='state_precision="16bit" or "32bit"'):
+        jax.grad(outcome)(0.01, "8bit")
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from jax import NamedSharding, P
 from jax.sharding import AxisType
 
 import sgdx
-from tests.common import RULES, make, normal
+from tests.common import RULES, make, normal, through_xla
 
 SPECS = {"wide": P("x", "y"), "narrow": P("x", None), "half": P(None, ("x", "y"))}
 DTYPES = {"wide": "float32", "narrow": "bfloat16", "half": "float16"}
@@ -56,7 +56,8 @@ def test_a_sharded_step_is_the_same_and_needs_no_collective(kind, rule, precisio
     assert not COLLECTIVE.search(compiled.as_text())
     found = compiled(g, *found)
     assert_follows(found[0], shardings)
-    wanted = opt.step(GRADS, *opt.step(GRADS, opt.init(WEIGHTS), WEIGHTS))
+    with through_xla():
+        wanted = opt.step(GRADS, *opt.step(GRADS, opt.init(WEIGHTS), WEIGHTS))
     chex.assert_trees_all_equal(*jax.device_get((found, wanted)))
 
 
@@ -80,11 +81,10 @@ def test_tree_map_params_gives_the_specs_for_shard_map(precision):
     opt, (mesh, shardings) = sgdx.adam(0.1, state_precision=precision), shardings_on(AxisType.Auto)
     specs = optax.tree_map_params(
         opt,
-        lambda x, spec: None if x is None else spec,
+        lambda _, spec: spec,
         jax.eval_shape(opt.init, WEIGHTS),
         SPECS,
         transform_non_params=lambda _: P(),
-        is_leaf=lambda x: x is None,
     )
 
     @jax.jit

@@ -64,7 +64,7 @@ def test_bad_gradients_are_named(rule):
         opt.update({"layer": {"v": jnp.ones(3)}}, state, W)
     with pytest.raises(TypeError, match="is complex"):
         opt.step({"layer": {"w": jnp.ones(3, complex)}}, state, W)
-    with pytest.raises(ValueError, match=r"16-bit update at 'layer/w' needs the weights"):
+    with pytest.raises(ValueError, match=r"16-bit update needs the weights"):
         opt.update(NARROW, opt.init(NARROW))
     sparse = BCOO((jnp.ones(1), jnp.zeros((1, 1), int)), shape=(3,))
     for params in (W, None):
@@ -84,9 +84,12 @@ def test_bad_hyperparameters_are_named(rule):
 
 
 @pytest.mark.parametrize("rule", RULES)
-def test_another_rules_state_is_refused(rule):
-    for other in set(RULES) - {rule}:
-        with pytest.raises(ValueError, match=f"'{other}'.*the optimizer is {rule}"):
+def test_a_state_with_other_moments_is_refused(rule):
+    kin = next(
+        (x for x in ({"momentum", "nesterov"}, {"adam", "nadam", "radam"}) if rule in x), {rule}
+    )
+    for other in set(RULES) - kin:
+        with pytest.raises(ValueError, match=f"holds the moments.*the optimizer is {rule}"):
             make(rule).update(W, make(other).init(W), W)
 
 
@@ -116,9 +119,11 @@ MISTAKES = {
     "step needs the weights": lambda: ADAM.step(W, ADAM.init(W), None),
     "there is no weight_decay": lambda: sgdx.adam(mask={"layer": True}),
     "learning_rate must be finite": lambda: sgdx.adam(optax.constant_schedule(-1.0)).init(W),
-    r"a scale_by_\* state": lambda: step_with(ADAM, sgdx.scale_by_adam().init(W)),
+    "an optimizer without a learning rate": lambda: step_with(ADAM, sgdx.scale_by_adam().init(W)),
     "mask must have one scalar": lambda: step_with(sgdx.adamw(mask={"layr": True})),
-    "the rate at 'layer/w' must be": lambda: step_with(sgdx.adam({"layer": -1.0})),
+    "the rate at 'layer/w' must be": lambda: step_with(sgdx.adam(multipliers=lambda _: -1.0)),
+    "the rate at 'layer' must be": lambda: sgdx.adam({"layer": -1.0}),
+    "mask must be True or False at 'layer/w'": lambda: step_with(sgdx.adamw(mask={"layer": 0.1})),
     "must give a scalar": lambda: step_with(sgdx.adam(b1=lambda n: jnp.ones(2))),
     "is float8_e5m2": lambda: ADAM.init(jnp.ones(2, jnp.float8_e5m2)),
     "only as the learning_rate": lambda: sgdx.adam(b1=sgdx.schedules.on_plateau(0.9)),

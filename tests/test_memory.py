@@ -17,12 +17,12 @@ CASES = [(rule, "auto") for rule in RULES] + [
 ]
 
 
-def assert_in_place(opt, step):
+def assert_in_place(opt, step, allowed=0):
     state = jax.eval_shape(opt.init, WEIGHTS)
     lowered = jax.jit(step, donate_argnums=(1, 2)).lower(WEIGHTS, state, WEIGHTS)
     memory = lowered.compile().memory_analysis()
     unaliased = memory.output_size_in_bytes - memory.alias_size_in_bytes
-    assert memory.temp_size_in_bytes + unaliased < ELEMENTS / 4
+    assert memory.temp_size_in_bytes + unaliased < allowed + ELEMENTS / 4
 
 
 @pytest.mark.parametrize("interface", ["step", "update", "rows"])
@@ -34,7 +34,10 @@ def test_steps_are_in_place(rule, precision, interface):
         ids = jax.tree.map(lambda g: g[:4, 0].ravel()[:4].astype(jnp.int32), grads)
         return opt.step(jax.tree.map(lambda g: g[:4], grads), state, params, rows=ids)
 
-    assert_in_place(opt, {"step": opt.step, "update": via_update(opt), "rows": rows}[interface])
+    # A step that needs the old moments is written over the gradient, which here is not ours.
+    copies = interface == "update" and rule in ("adadelta", "lion")
+    step = {"step": opt.step, "update": via_update(opt), "rows": rows}[interface]
+    assert_in_place(opt, step, allowed=8 * ELEMENTS if copies else 0)
 
 
 @pytest.mark.parametrize(

@@ -54,9 +54,9 @@ def test_stored_moments_are_unbiased_at_any_ratio_and_scale(precision):
     v = np.tile(10.0 ** np.linspace(-30, 30, 8), (100_000, 1))
     w, opt = jnp.zeros(v.shape), sgdx.adam(state_precision=precision)
     exact = sgdx.adam().init(w)
-    exact.moments["adam"].update(m=jnp.float32(ratios * np.sqrt(v)), v=jnp.float32(v))
+    exact.moments.update(m=jnp.float32(ratios * np.sqrt(v)), v=jnp.float32(v))
     stored = opt.moments(sgdx.convert_state(exact, opt, w))
-    for name, values in exact.moments["adam"].items():
+    for name, values in exact.moments.items():
         found, wanted = wide(stored[name]), wide(values)[0]
         assert (abs(found.mean(0) - wanted) <= 4 * found.std(0) / 300 + 1e-6 * abs(wanted)).all()
 

@@ -38,7 +38,6 @@ def test_touched_rows_get_the_dense_result_and_the_rest_stay(rule, precision):
 @pytest.mark.parametrize("rule", ["sgd", "adagrad"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_gather_rows_trains_like_the_dense_gradient(rule, dtype):
-    """The table is large enough to be written in place by NumPy where XLA would copy it."""
     w = {"table": normal((2**14, 4), dtype=dtype), "bias": normal(4, 1)}
     ids, opt = jnp.array([[5, 9], [5, 16000]]), make(rule, 0.1)
 

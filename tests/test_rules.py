@@ -75,8 +75,8 @@ def test_extreme_decay_rates(rule, beta):
 
 
 def test_the_bias_correction_holds_over_a_million_steps():
-    state, _ = repeat(sgdx.adam(b2=0.999999), 0.0, 1.0, 10**6)
-    assert_allclose(state.log_products["b2"][0], 10**6 * np.log(0.999999), rtol=1e-6)
+    state, _ = repeat(sgdx.adam(b2=lambda _: 1 - 2**-20), 0.0, 1.0, 10**6)
+    assert_allclose(state.log_products[1, 0], 10**6 * np.log(1 - 2**-20), rtol=1e-6)
 
 
 @pytest.mark.parametrize("rule", ADAPTIVE)
@@ -143,12 +143,14 @@ def test_a_rule_of_ones_own_gets_every_precision(precision, error):
     assert np.linalg.norm(found - wanted) < error * np.linalg.norm(wanted)
 
 
-def test_a_rule_that_leaves_a_packed_moment_alone_still_stores_the_other():
+def test_a_rule_that_leaves_a_coded_moment_alone_still_stores_the_other():
     def partial(g, s, lr, w):
-        s.a = s.a + g
+        s.b = s.b + g
         return -lr * w
 
-    opt = sgdx.from_rule(sgdx.Rule(partial, {"a": "signed", "b": "square"}), 0.5)
+    opt = sgdx.from_rule(
+        sgdx.Rule(partial, {"a": "mean", "b": "square"}), 0.5, state_precision="8bit"
+    )
     one = jnp.bfloat16(1)
     state, w = repeat(opt, one, one, 2)
-    assert (opt.moments(state), float(w)) == ({"a": 2, "b": 0}, 0.25)
+    assert (opt.moments(state), float(w)) == ({"a": 0, "b": 2}, 0.25)

@@ -49,6 +49,7 @@ def test_a_staircase_drops_at_exactly_the_right_large_count(edge):
 def test_a_constant_rate_state_carries_on_under_a_schedule(rate):
     _, state = sgdx.adam(0.1).update(1.0, sgdx.adam(0.1).init(0.0))
     opt = sgdx.adam(rate, b1=optax.constant_schedule(0.9))
+    state = state if callable(rate) else sgdx.convert_state(state, opt, 0.0)
     assert jax.tree.structure(state) == jax.tree.structure(opt.init(0.0))
     assert_allclose(opt.update(1.0, state)[0], -0.5, rtol=1e-5)
 

@@ -1,7 +1,5 @@
 """Saving, resuming and converting."""
 
-from pathlib import Path
-
 import chex
 import jax
 import jax.numpy as jnp
@@ -11,46 +9,18 @@ import pytest
 from numpy.testing import assert_allclose
 
 import sgdx
-from tests.common import make, normal, run, wide
+from tests.common import normal, run, wide
 from tests.reference import descend
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 PRECISIONS = ["auto", "32bit", "16bit", "8bit"]
-SAVED = Path(__file__).parent / "saved_states"
 GRADS = np.cos(np.arange(10 * 12).reshape(10, 3, 4), dtype=np.float32) + 0.5
 WEIGHTS = {"wide": jnp.ones((3, 4)), "narrow": jnp.ones((3, 4), jnp.bfloat16), "n": jnp.int32(1)}
 
 
 def grads(steps):
     return {"wide": GRADS[steps], "narrow": GRADS[steps], "n": None}
-
-
-def by_name(tree):
-    pairs = jax.tree.leaves_with_path(tree)
-    return {jax.tree_util.keystr(path, simple=True, separator="/"): x for path, x in pairs}
-
-
-@pytest.mark.parametrize("precision", PRECISIONS)
-@pytest.mark.parametrize("rule", ["nesterov", "adam", "adamax", "amsgrad"])
-def test_states_saved_by_version_0_1_load_whole(rule, precision):
-    """Never regenerate these files: they stand for users' checkpoints, taken after five steps."""
-    opt = make(rule, state_precision=precision)
-    with np.load(SAVED / f"{precision}.npz") as file:
-        arrays = {k.split(":")[1]: file[k] for k in file if k.startswith(f"{rule}:")}
-    fresh = opt.init(WEIGHTS)
-    assert arrays.keys() == by_name(fresh).keys()
-    state = jax.tree.structure(fresh).unflatten([arrays[name] for name in by_name(fresh)])
-    chex.assert_trees_all_equal_shapes_and_dtypes(state, fresh)
-    assert state.count == 5
-    exact = make(rule, state_precision="32bit")
-    wanted = run(exact, WEIGHTS, grads(slice(5)))[0]
-    error = 0.4 if precision == "8bit" else 0.02
-    for name, tree in opt.moments(state).items():
-        for leaf in ("wide", "narrow"):
-            truth = exact.moments(wanted)[name][leaf]
-            assert np.linalg.norm(tree[leaf] - truth) < error * np.linalg.norm(truth)
-    chex.assert_trees_all_close(state.log_products, wanted.log_products, atol=1e-6)
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)

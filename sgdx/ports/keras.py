@@ -7,11 +7,12 @@
 
 from typing import Any, Unpack
 
-from sgdx import _checks, _rules
-from sgdx._hyperparameters import Hyperparameter
-from sgdx._optimizer import Extras, LearningRate, Optimizer, from_rule
-from sgdx._rule import Rule
-from sgdx.ports import _variants
+from sgdx import _checks
+from sgdx.engine.optimizer import Optimizer
+from sgdx.engine.scalars import Hyperparameter
+from sgdx.rules import arithmetic, variants
+from sgdx.rules.factory import Extras, LearningRate
+from sgdx.rules.rule import Rule
 from sgdx.schedules import nadam_momentum
 
 __all__ = ["SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "Lion", "Nadam", "RMSprop"]
@@ -44,7 +45,7 @@ def _port(
         if name not in _ELSEWHERE and name not in Options.__annotations__:
             raise TypeError(f"Keras's optimizer has no argument {name}")
     extras: dict[str, Any] = {k: v for k, v in options.items() if k in Extras.__annotations__}
-    return from_rule(rule, learning_rate, weight_decay, **extras, **hyperparameters)
+    return variants.ported(rule, learning_rate, weight_decay, **extras, **hyperparameters)
 
 
 def _betas(beta_1: Any, beta_2: Any) -> dict[str, Any]:
@@ -60,9 +61,9 @@ def SGD(
     **options: Unpack[Options],
 ) -> Optimizer:
     """The rule of `sgdx.sgd`, `sgdx.momentum` or `sgdx.nesterov`."""
-    if _variants.is_zero(momentum):
-        return _port(_rules.SGD, learning_rate, weight_decay, options)
-    rule = _variants.KERAS_NESTEROV if nesterov else _rules.MOMENTUM
+    if variants.is_zero(momentum):
+        return _port(arithmetic.SGD, learning_rate, weight_decay, options)
+    rule = variants.KERAS_NESTEROV if nesterov else arithmetic.MOMENTUM
     return _port(rule, learning_rate, weight_decay, options, momentum=momentum)
 
 
@@ -75,7 +76,9 @@ def Adagrad(
 ) -> Optimizer:
     """The rule of `sgdx.adagrad`, with G starting at `initial_accumulator_value`."""
     initial = {"G": initial_accumulator_value}
-    return _port(_rules.ADAGRAD, learning_rate, weight_decay, options, eps=epsilon, initial=initial)
+    return _port(
+        arithmetic.ADAGRAD, learning_rate, weight_decay, options, eps=epsilon, initial=initial
+    )
 
 
 def Adadelta(
@@ -86,7 +89,7 @@ def Adadelta(
     **options: Unpack[Options],
 ) -> Optimizer:
     """The rule of `sgdx.adadelta`."""
-    return _port(_rules.ADADELTA, learning_rate, weight_decay, options, rho=rho, eps=epsilon)
+    return _port(arithmetic.ADADELTA, learning_rate, weight_decay, options, rho=rho, eps=epsilon)
 
 
 def RMSprop(
@@ -100,7 +103,7 @@ def RMSprop(
 ) -> Optimizer:
     """v ← momentum·v + ηg / √(E + ε);  θ ← θ − v. If centred, E is the variance of g."""
     _checks.check_hyperparameters(_checks.FRACTION if centered else _checks.DECAY, rho=rho)
-    rule, own = _variants.rmsprop(rho, epsilon, momentum, centered)
+    rule, own = variants.rmsprop(rho, epsilon, momentum, centered)
     return _port(rule, learning_rate, weight_decay, options, **own)
 
 
@@ -114,7 +117,7 @@ def Adam(
     **options: Unpack[Options],
 ) -> Optimizer:
     """θ ← θ − η √(1 − β₂ᵗ) m̂ / (√v + ε). AMSGrad puts the maximum of v so far in its place."""
-    rule, own = _variants.adam(amsgrad, eps_uncorrected=True)
+    rule, own = variants.adam(amsgrad, eps_uncorrected=True)
     return _port(
         rule, learning_rate, weight_decay, options, eps=epsilon, **_betas(beta_1, beta_2), **own
     )
@@ -143,7 +146,7 @@ def Adamax(
 ) -> Optimizer:
     """The rule of `sgdx.adamax`."""
     own = _betas(beta_1, beta_2) | {"eps": epsilon}
-    return _port(_variants.KERAS_ADAMAX, learning_rate, weight_decay, options, **own)
+    return _port(arithmetic.ADAMAX, learning_rate, weight_decay, options, **own)
 
 
 def Nadam(
@@ -156,7 +159,7 @@ def Nadam(
 ) -> Optimizer:
     """The rule of `sgdx.nadam` with ψ = 1, but m ← β₁m + (1 − β₁)g."""
     own = _betas(beta_1, beta_2) | {"eps": epsilon, "mu": nadam_momentum(beta_1, 1.0)}
-    return _port(_variants.STEADY_NADAM, learning_rate, weight_decay, options, **own)
+    return _port(variants.STEADY_NADAM, learning_rate, weight_decay, options, **own)
 
 
 def Lion(
@@ -167,5 +170,4 @@ def Lion(
     **options: Unpack[Options],
 ) -> Optimizer:
     """The rule of `sgdx.lion`."""
-    _checks.check_hyperparameters(_checks.FRACTION, beta_2=beta_2)
-    return _port(_rules.LION, learning_rate, weight_decay, options, **_betas(beta_1, beta_2))
+    return _port(arithmetic.LION, learning_rate, weight_decay, options, **_betas(beta_1, beta_2))

@@ -9,11 +9,13 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from sgdx import _checks, _optimizers, _rules
-from sgdx._hyperparameters import Hyperparameter
-from sgdx._optimizer import LearningRate, Optimizer, PyTree, from_rule
-from sgdx._storage import Precision
-from sgdx.ports import _variants
+from sgdx import _checks
+from sgdx._trees import PyTree
+from sgdx.engine.optimizer import Optimizer
+from sgdx.engine.scalars import Hyperparameter
+from sgdx.rules import arithmetic, optimizers, variants
+from sgdx.rules.factory import LearningRate
+from sgdx.state.storage import Precision
 
 __all__ = [
     "adadelta",
@@ -55,9 +57,9 @@ def sgd(
     """v ← momentum·v + g;  θ ← θ − ηv."""
     precision = _precision(accumulator_dtype, state_precision)
     if momentum is None:
-        return from_rule(_rules.SGD, learning_rate, state_precision=precision)
+        return variants.ported(arithmetic.SGD, learning_rate, state_precision=precision)
     own: dict[str, Any] = {"momentum": momentum, "dampening": 0.0, "nesterov": nesterov}
-    return from_rule(_variants.TRACE, learning_rate, state_precision=precision, **own)
+    return variants.ported(variants.TRACE, learning_rate, state_precision=precision, **own)
 
 
 def adagrad(
@@ -69,8 +71,8 @@ def adagrad(
 ) -> Optimizer:
     """The rule of `sgdx.adagrad`, with G starting at `initial_accumulator_value`."""
     initial = {"G": initial_accumulator_value}
-    return from_rule(
-        _rules.ADAGRAD, learning_rate, state_precision=state_precision, initial=initial, eps=eps
+    return variants.ported(
+        arithmetic.ADAGRAD, learning_rate, state_precision=state_precision, initial=initial, eps=eps
     )
 
 
@@ -88,15 +90,17 @@ def adadelta(
         raise ValueError(
             "without a learning_rate optax's adadelta climbs the loss; Zeiler's is 1.0"
         )
-    optimizer = _optimizers.adadelta(
+    rule = variants.on_gradient(arithmetic.ADADELTA, coupled=True)
+    return variants.ported(
+        rule,
         learning_rate,
-        rho,
-        eps,
-        weight_decay=weight_decay,
-        mask=weight_decay_mask,
-        state_precision=state_precision,
+        weight_decay,
+        weight_decay_mask,
+        None,
+        state_precision,
+        rho=rho,
+        eps=eps,
     )
-    return _variants.with_gradient(optimizer, coupled=True)
 
 
 def rmsprop(
@@ -114,10 +118,10 @@ def rmsprop(
 ) -> Optimizer:
     """v ← momentum·v + ηg / √(E + ε);  θ ← θ − v. If centred, E is the variance of g."""
     _checks.check_hyperparameters(_checks.FRACTION if centered else _checks.DECAY, decay=decay)
-    rule, own = _variants.rmsprop(
+    rule, own = variants.rmsprop(
         decay, eps, momentum, centered, eps_in_sqrt, bias_correction, nesterov
     )
-    return from_rule(
+    return variants.ported(
         rule, learning_rate, state_precision=state_precision, initial={"E": initial_scale}, **own
     )
 
@@ -188,8 +192,8 @@ def adamw(
     """`adam`, and θ ← θ − η·weight_decay·θ."""
     precision = _precision(mu_dtype, state_precision)
     own: dict[str, Any] = {"eps_root": eps_root, "eps_uncorrected": False, "nesterov": nesterov}
-    return from_rule(
-        _variants.ADAM,
+    return variants.ported(
+        variants.ADAM,
         learning_rate,
         weight_decay,
         mask,
@@ -246,7 +250,7 @@ def amsgrad(
     precision = _precision(mu_dtype, state_precision)
     own: dict[str, Any] = {"b1": b1, "b2": b2, "eps": eps, "eps_root": eps_root}
     own |= {"debias_m": bias_correction_mu, "debias_v": bias_correction_nu}
-    return from_rule(_variants.OPTAX_AMSGRAD, learning_rate, state_precision=precision, **own)
+    return variants.ported(variants.OPTAX_AMSGRAD, learning_rate, state_precision=precision, **own)
 
 
 def adamax(
@@ -272,8 +276,8 @@ def adamaxw(
     state_precision: Precision = "auto",
 ) -> Optimizer:
     """`adamax`, and θ ← θ − η·weight_decay·θ."""
-    rule = _variants.INNER_EPS_ADAMAX
-    return from_rule(
+    rule = variants.INNER_EPS_ADAMAX
+    return variants.ported(
         rule, learning_rate, weight_decay, mask, None, state_precision, b1=b1, b2=b2, eps=eps
     )
 
@@ -292,7 +296,7 @@ def radam(
     """The rule of `sgdx.radam` on the step of `adam`, rectified once ρₜ ≥ `threshold`."""
     own: dict[str, Any] = {"b1": b1, "b2": b2, "eps": eps, "eps_root": eps_root}
     own |= {"threshold": threshold, "eps_uncorrected": False, "nesterov": nesterov}
-    return from_rule(_variants.RADAM, learning_rate, state_precision=state_precision, **own)
+    return variants.ported(variants.RADAM, learning_rate, state_precision=state_precision, **own)
 
 
 def lion(
@@ -307,6 +311,6 @@ def lion(
 ) -> Optimizer:
     """The rule of `sgdx.lion`."""
     precision = _precision(mu_dtype, state_precision)
-    return _optimizers.lion(
+    return optimizers.lion(
         learning_rate, b1, b2, weight_decay=weight_decay, mask=mask, state_precision=precision
     )

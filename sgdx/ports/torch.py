@@ -11,14 +11,14 @@ from typing import Any, Unpack
 
 import jax.numpy as jnp
 from jax import Array
-from jax.tree_util import Partial
 
-from sgdx import _checks, _rules
-from sgdx._hyperparameters import Hyperparameter
-from sgdx._optimizer import Extras, LearningRate, Optimizer, from_rule
-from sgdx._rule import Rule
-from sgdx.ports import _variants
-from sgdx.ports._variants import is_zero
+from sgdx import _checks
+from sgdx.engine.optimizer import Optimizer
+from sgdx.engine.scalars import Hyperparameter
+from sgdx.rules import arithmetic, variants
+from sgdx.rules.factory import Extras, LearningRate
+from sgdx.rules.rule import Rule
+from sgdx.rules.variants import is_zero
 from sgdx.schedules import nadam_momentum
 
 __all__ = ["SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop"]
@@ -39,12 +39,16 @@ class Options(Extras, total=False):
     differentiable: bool
 
 
-def _gradient(maximize: bool, allow_complex: bool, g: Array) -> Array:
-    if jnp.iscomplexobj(g) and not allow_complex:
+def _real(g: Array) -> Array:
+    if jnp.iscomplexobj(g):
         raise TypeError(
             "torch adapts the two parts of a complex weight separately; hold them as real weights"
         )
-    return -g if maximize else g
+    return g
+
+
+def _real_ascent(g: Array) -> Array:
+    return -_real(g)
 
 
 def _port(
@@ -58,10 +62,12 @@ def _port(
     if unknown := options.keys() - Options.__annotations__.keys():
         raise TypeError(f"torch's optimizer has no argument {', '.join(sorted(unknown))}")
     extras: dict[str, Any] = {k: v for k, v in options.items() if k in Extras.__annotations__}
-    optimizer = from_rule(rule, lr, weight_decay, **extras, **hyperparameters)
-    is_linear = rule in (_rules.SGD, _variants.TRACE)
-    prepare = Partial(_gradient, bool(options.get("maximize")), is_linear)
-    return _variants.with_gradient(optimizer, not decoupled, prepare)
+    is_linear = rule in (arithmetic.SGD, variants.TRACE)
+    descend, ascend = (None, jnp.negative) if is_linear else (_real, _real_ascent)
+    counts = rule.takes("t") or "b1" in rule.decays
+    rule = variants.on_gradient(rule, not decoupled, ascend if options.get("maximize") else descend)
+    optimizer = variants.ported(rule, lr, weight_decay, **extras, **hyperparameters)
+    return optimizer.changed(counts_each_leaf=counts)
 
 
 def _split(betas: Betas) -> dict[str, Any]:
@@ -83,9 +89,9 @@ def SGD(
     if nesterov and (is_zero(momentum) or not is_zero(dampening)):
         raise ValueError("nesterov=True needs a momentum and no dampening, as in torch")
     if is_zero(momentum):
-        return _port(_rules.SGD, lr, weight_decay, options)
+        return _port(arithmetic.SGD, lr, weight_decay, options)
     own = {"momentum": momentum, "dampening": dampening, "nesterov": nesterov}
-    return _port(_variants.TRACE, lr, weight_decay, options, False, **own)
+    return _port(variants.TRACE, lr, weight_decay, options, False, **own)
 
 
 def Adagrad(
@@ -99,7 +105,7 @@ def Adagrad(
     """θ ← θ − lr / (1 + (t − 1)·lr_decay) · g / (√G + ε)."""
     _checks.check_hyperparameters(_checks.NON_NEGATIVE, lr_decay=lr_decay)
     own = {"lr_decay": lr_decay, "eps": eps, "initial": {"G": initial_accumulator_value}}
-    return _port(_variants.TORCH_ADAGRAD, lr, weight_decay, options, False, **own)
+    return _port(variants.TORCH_ADAGRAD, lr, weight_decay, options, False, **own)
 
 
 def Adadelta(
@@ -110,7 +116,7 @@ def Adadelta(
     **options: Unpack[Options],
 ) -> Optimizer:
     """The rule of `sgdx.adadelta`."""
-    return _port(_rules.ADADELTA, lr, weight_decay, options, rho=rho, eps=eps)
+    return _port(arithmetic.ADADELTA, lr, weight_decay, options, rho=rho, eps=eps)
 
 
 def RMSprop(
@@ -124,7 +130,7 @@ def RMSprop(
 ) -> Optimizer:
     """v ← momentum·v + g / (√E + ε);  θ ← θ − lr·v. If centred, E is the variance of g."""
     _checks.check_hyperparameters(_checks.FRACTION if centered else _checks.DECAY, alpha=alpha)
-    rule, own = _variants.rmsprop(
+    rule, own = variants.rmsprop(
         alpha, eps, momentum, centered, eps_in_sqrt=False, rate_in_velocity=False
     )
     return _port(rule, lr, weight_decay, options, **own)
@@ -141,7 +147,7 @@ def Adam(
     **options: Unpack[Options],
 ) -> Optimizer:
     """The rule of `sgdx.adam`. AMSGrad takes the maximum of v before correcting its bias."""
-    rule, own = _variants.adam(amsgrad, eps_uncorrected=False)
+    rule, own = variants.adam(amsgrad, eps_uncorrected=False)
     return _port(
         rule, lr, weight_decay, options, decoupled_weight_decay, eps=eps, **_split(betas), **own
     )
@@ -167,7 +173,7 @@ def Adamax(
     **options: Unpack[Options],
 ) -> Optimizer:
     """u ← max(β₂u, |g| + ε);  θ ← θ − lr·m̂ / u."""
-    return _port(_variants.INNER_EPS_ADAMAX, lr, weight_decay, options, eps=eps, **_split(betas))
+    return _port(variants.INNER_EPS_ADAMAX, lr, weight_decay, options, eps=eps, **_split(betas))
 
 
 def NAdam(
@@ -181,7 +187,7 @@ def NAdam(
 ) -> Optimizer:
     """The rule of `sgdx.nadam`, but m ← β₁m + (1 − β₁)g."""
     own = _split(betas) | {"eps": eps, "mu": nadam_momentum(betas[0], momentum_decay)}
-    return _port(_variants.STEADY_NADAM, lr, weight_decay, options, decoupled_weight_decay, **own)
+    return _port(variants.STEADY_NADAM, lr, weight_decay, options, decoupled_weight_decay, **own)
 
 
 def RAdam(
@@ -195,4 +201,4 @@ def RAdam(
     """The rule of `sgdx.radam`, with ε added to √v before its bias is corrected."""
     own = _split(betas) | {"eps": eps, "eps_root": 0.0, "threshold": 5.0}
     own |= {"eps_uncorrected": True, "nesterov": False}
-    return _port(_variants.RADAM, lr, weight_decay, options, decoupled_weight_decay, **own)
+    return _port(variants.RADAM, lr, weight_decay, options, decoupled_weight_decay, **own)

@@ -14,7 +14,6 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from tqdm import tqdm
 
-from sgdx._transformation import has_hash
 from sgdx.training.batches import Batches, count_examples, mesh_sharding
 from sgdx.training.loop import MAX_RECORDS, Loop, Metrics, takes_key
 from sgdx.training.skeleton import Skeleton
@@ -71,7 +70,11 @@ def check_loss(loss: Any) -> None:
 
 def hashable(function: Any) -> Any:
     """The function, hashed by identity if it cannot be by value (a module that holds arrays)."""
-    return function if has_hash(function) else functools.partial(function)
+    return (
+        function
+        if isinstance(function, type(None) | type(hashable))
+        else functools.partial(function)
+    )
 
 
 def as_keys(key: Any, needed: bool) -> jax.Array:

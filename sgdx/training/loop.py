@@ -124,7 +124,8 @@ class Loop:
         if validating:
             row["loss"] = self.batch_loss(params, inputs.validation)
             row = {f"val_{name}": value for name, value in row.items()}
-        rates = optax.tree.get_all_with_path(carry.state, "learning_rate", _is_scalar)
+        rates = optax.tree.get_all_with_path(carry.state, "last_rate", _is_scalar)
+        rates = rates or optax.tree.get_all_with_path(carry.state, "learning_rate", _is_scalar)
         if len(rates) == 1:
             row["learning_rate"] = rates[0][1]
         return {name: jnp.asarray(value, float) for name, value in row.items()}

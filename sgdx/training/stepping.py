@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from sgdx._plateau import PlateauState
+from sgdx.state.format import PlateauState
 
 
 class Carry(NamedTuple):

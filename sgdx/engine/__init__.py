@@ -1,0 +1,1 @@
+"""What lifts a rule on one array to a compiled step on a tree."""

@@ -1,0 +1,278 @@
+"""`Optimizer`: the link that runs a rule."""
+
+import functools
+from collections.abc import Mapping
+from contextvars import ContextVar
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array, lax
+
+from sgdx import _checks, _trees
+from sgdx._trees import PyTree, promoted
+from sgdx.engine import scalars
+from sgdx.engine.flow import Flow
+from sgdx.engine.leaf import Leaf
+from sgdx.engine.link import Finish, Link
+from sgdx.engine.scalars import as_float, narrowed, value_at
+from sgdx.engine.settings import Settings
+from sgdx.kernel.fuse import Arrays
+from sgdx.rules.rule import Rule, call
+from sgdx.state.format import IterateState, State
+from sgdx.state.moments import Moments, stored_moments
+from sgdx.state.rounding import Noise
+
+
+class Origin(NamedTuple):
+    """A first state, and what it was made from."""
+
+    state: State
+    settings: Settings
+    params: PyTree
+
+
+_origins: ContextVar[dict[int, Origin] | None] = ContextVar("origins", default=None)
+
+
+def init_with_origins(optimizer: Any, params: PyTree) -> tuple[Any, dict[int, Origin]]:
+    """`optimizer.init(params)`, and by `id` the origin of each `State` in it.
+
+    optax's wrappers hide what they wrap, so this is the only way to learn whose a state is.
+    """
+    origins: dict[int, Origin] = {}
+    token = _origins.set(origins)
+    try:
+        return optimizer.init(params), origins
+    finally:
+        _origins.reset(token)
+
+
+class Direction(Link):
+    """A rule's direction alone, for the middle of a chain. `moments` reads its state."""
+
+    settings: Settings
+
+    def changed(self, **settings: Any) -> Self:
+        return type(self)(self.settings._replace(**settings))
+
+    def start(self, params: PyTree) -> State:
+        settings, count = self.settings, jnp.zeros((), jnp.int32)
+        leaves, treedef = _trees.flatten(params)
+        pairs = zip(_trees.paths(treedef), leaves, strict=True)
+        stored = [
+            settings.first_moments(w, path) if _trees.is_trainable(w) else {} for path, w in pairs
+        ]
+        keys = dict.fromkeys(
+            [*settings.layout(np.dtype("float32")), *(k for x in stored for k in x)]
+        )
+        moments = {key: treedef.unflatten([x.get(key) for x in stored]) for key in keys}
+        # Orbax refuses empty arrays.
+        own = (max(len(leaves), 1),) if settings.counts_each_leaf else ()
+        products = len(scalars.with_products(settings.rule, settings.hyperparameters))
+        plateau = settings.plateau and settings.plateau.start()
+        rate = settings.rate(count, plateau)
+        _checks.check_numbers(
+            _checks.NON_NEGATIVE, **{} if rate is None else {"learning_rate": rate}
+        )
+        dtypes = [_trees.dtype_of(w) for w in leaves if _trees.is_trainable(w)]
+        state = (IterateState if settings.rule.iterate else State)(
+            count=count,
+            moments=settings.as_stored(moments),
+            log_products=jnp.zeros((products, 2, *own)) if products else None,
+            # A copy, or donating the state would delete a rate that the user passed as an array.
+            last_rate=None if rate is None else jnp.copy(rate),
+            plateau=plateau,
+            narrowest=jnp.zeros((), next(filter(_trees.is_16_bit, dtypes), jnp.float32)),
+            missed=jnp.zeros(own, jnp.int32) if own else None,
+        )
+        if (origins := _origins.get()) is not None:
+            origins[id(state)] = Origin(state, settings, params)
+        return state
+
+    def like_weights(self, state: Any) -> PyTree:
+        trees = self.settings.moment_trees(state)
+        alike = [tree for name, tree in trees.items() if name not in self.settings.rule.shapes]
+        return (
+            alike[0] if alike and len(trees) <= len(self.settings.layout(np.dtype("f"))) else None
+        )
+
+    def apply(self, flow: Flow, state: State) -> Finish:
+        settings = self.settings
+        trees = settings.moment_trees(state)
+        stored = flow.split(trees)
+        flow.thaw()
+        for leaf in flow.moving:
+            self._check(leaf, stored[leaf.position])
+        values, after = self._scalars(flow, state)
+        function = functools.partial(
+            _advance,
+            settings.rule,
+            scalars.switches(settings.hyperparameters),
+            settings.mask is not None,
+        )
+        stage = flow.add(function, values, stored if trees else None)
+        after = flow.unless_skipped(after._replace(moments={}), state._replace(moments={}))
+
+        def finish() -> State:
+            moments = {name: flow.join(stage.stored, name) for name in trees}
+            return after._replace(moments=settings.as_stored(moments))
+
+        return finish
+
+    def _scalars(self, flow: Flow, state: State) -> tuple[dict[str, Any], State]:
+        """What the rule is given at this step, and the state with its scalars moved on."""
+        settings, count = self.settings, state.count.astype(jnp.int32)
+        own = (
+            count
+            if state.missed is None
+            else count - jnp.minimum(state.missed.astype(jnp.int32), count)
+        )
+        values, log_products = scalars.evaluate(
+            settings.rule, settings.hyperparameters, count, own, state.log_products
+        )
+        if state.missed is not None and flow.leaves:
+            idle = np.array([leaf.x is None for leaf in flow.leaves])
+            values = jax.tree.map(lambda x: flow.by_leaf(x) if x.ndim else x, values)
+            state = state._replace(missed=count - own + idle.astype(np.int32))
+            if log_products is not None and state.log_products is not None:
+                log_products = jnp.where(idle[None, None], state.log_products, log_products)
+        plateau = settings.plateau and settings.plateau.observe(state.plateau, flow.keywords)
+        rate = settings.rate(count, plateau)
+        values |= {"count": count, "lr": as_float(-1) if rate is None else rate}
+        if settings.multipliers is not None:
+            values["lr"] *= flow.by_leaf(settings.multipliers_by_leaf(flow.params))
+        if settings.weight_decay is not None:
+            decay = value_at(settings.weight_decay, count, "weight_decay")
+            if settings.mask is not None:
+                decay = jnp.where(flow.by_leaf(settings.mask_by_leaf(flow.params)), decay, 0)
+            values["weight_decay"] = decay
+        count = optax.safe_increment(count)
+        return values, state._replace(
+            count=count, log_products=log_products, last_rate=rate, plateau=plateau
+        )
+
+    def _check(self, leaf: Leaf, stored: Arrays) -> None:
+        settings, rule, where = self.settings, self.settings.rule, _trees.name(leaf.path)
+        if leaf.w is None:
+            if rule.moments and not stored:
+                leaf.x = None
+                return
+            if settings.weight_decay is not None or (
+                rule.takes("w") and not rule.takes("weight_decay")
+            ):
+                reason = rule.name if settings.weight_decay is None else "weight_decay"
+                raise ValueError(f"{reason} needs the weights: call update(grads, state, params)")
+            floats = [x.dtype for x in stored.values() if _trees.is_trainable(x)]
+            signed = [
+                x for name, x in stored.items() if rule.moments.get(name) not in ("square", "peak")
+            ]
+            if leaf.dtype.kind == "c" and any(x.dtype.kind != "c" for x in signed):
+                raise TypeError(f"the gradient at {where} is complex, but the weight is real")
+            leaf.dtype = promoted(leaf.dtype, *floats)
+        settings.check_stored(
+            stored, leaf.x if leaf.w is None else leaf.w, leaf.path, leaf.w is not None
+        )
+
+    def moments(self, state: State) -> dict[str, PyTree]:
+        """The moments by name, as trees in float32 or wider, however they are stored."""
+        rule, trees = self.settings.rule, self.settings.moment_trees(state)
+        if not trees:
+            return {}
+        treedef = _trees.flatten(next(iter(trees.values())))[1]
+        found = [decoded(rule, stored) for stored in _by_leaf(trees, treedef)]
+        return {name: treedef.unflatten([x.get(name) for x in found]) for name in rule.moments}
+
+
+class Optimizer(Direction):
+    """A rule with its learning rate: a `Link` whose updates are steps. Its state is a `State`."""
+
+    @property
+    def rounds(self) -> bool:
+        return True
+
+    def evaluate(self, state: State, params: PyTree) -> PyTree:
+        settings, trees = self.settings, self.settings.moment_trees(state)
+        if settings.rule.iterate is None:
+            return params
+        count = state.count.astype(jnp.int32)
+        values, _ = scalars.evaluate(
+            settings.rule, settings.hyperparameters, count, count, state.log_products
+        )
+        switches = tuple(scalars.switches(settings.hyperparameters).items())
+        leaves, treedef = _trees.flatten(params)
+        points = [
+            _iterate(settings.rule, switches, w, stored, values)
+            if stored or (not trees and _trees.is_trainable(w))
+            else w
+            for w, stored in zip(leaves, _by_leaf(trees, treedef), strict=True)
+        ]
+        return treedef.unflatten(points)
+
+
+def _advance(
+    rule: Rule,
+    switches: Mapping[str, bool],
+    is_masked: bool,
+    g: Array,
+    w: Any,
+    stored: Arrays,
+    values: Any,
+    noise: Noise,
+) -> tuple[Array, Arrays]:
+    """The stage of an optimizer: the rule on one leaf, and the decoupled weight decay."""
+    s = Moments(rule, stored, g.dtype, (noise, values["count"]))
+    values = narrowed({"weight_decay": None} | values, g.dtype)
+    step = call(rule.function, _limited(g, rule, stored), s, w=w, **values, **switches)
+    step = jnp.broadcast_to(step, g.shape).astype(g.dtype)
+    decay = values["weight_decay"]
+    if decay is not None and not rule.takes("weight_decay"):
+        decayed = step - (values["lr"] * decay).astype(g.dtype) * w
+        # A weight that does not decay may be infinite, as in an attention mask.
+        step = jnp.where(decay == 0, step, decayed) if is_masked else decayed
+    return step, stored_moments(s)
+
+
+def _limited(g: Array, rule: Rule, stored: Arrays) -> Array:
+    """The gradient, held to a size whose square (2⁶² in float32) or peak can be stored.
+
+    All moments see the same limited gradient, so a rule that divides by its size is unaffected.
+    An infinite one becomes NaN, which neither the limit nor a sign can hide.
+    """
+    kinds = set(rule.moments.values())
+    if not kinds & {"square", "peak"}:
+        return g + 0 * g if kinds else g
+    real = jnp.finfo(g.dtype).dtype
+    is_double = real == np.float64 and all(
+        x.dtype in (np.float64, np.complex128) for x in stored.values()
+    )
+    exponent = 1020 if is_double else 124
+    limit = np.asarray(2.0 ** (exponent // 2 if "square" in kinds else exponent), real)
+    if jnp.iscomplexobj(g):
+        return lax.complex(*(lax.clamp(-limit, x, limit) for x in (g.real, g.imag))) + 0 * g
+    return lax.clamp(-limit, g, limit) + 0 * g
+
+
+def _by_leaf(trees: Mapping[str, PyTree], treedef: Any) -> list[Arrays]:
+    columns = {name: _trees.align(tree, treedef, "state", "params") for name, tree in trees.items()}
+    return [
+        {name: column[i] for name, column in columns.items() if column[i] is not None}
+        for i in range(treedef.num_leaves)
+    ]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def decoded(rule: Rule, stored: Arrays) -> Arrays:
+    floats = [x.dtype for x in stored.values() if _trees.is_trainable(x)]
+    s = Moments(rule, stored, promoted(jnp.float32, *floats))
+    return {name: getattr(s, name) for name in rule.moments if stored}
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _iterate(rule: Rule, switches: Any, w: Array, stored: Arrays, values: Any) -> Array:
+    assert rule.iterate is not None
+    dtype = promoted(jnp.float32, w.dtype)
+    s, values = Moments(rule, stored, dtype), narrowed(values, dtype)
+    return call(rule.iterate, w.astype(dtype), s, **values, **dict(switches)).astype(w.dtype)

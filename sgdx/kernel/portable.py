@@ -1,0 +1,91 @@
+"""What a pass means, in plain JAX. Every back end but one CPU device runs this."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+
+class Pass(NamedTuple):
+    """How a pass treats its operands: `when`, the ids, the scalars, then each leaf's arrays.
+
+    Attributes:
+        scalars: how many there are. One that is a vector has a value for each position.
+        positions: each leaf's place in those vectors.
+        outputs: the outputs of the body that are kept.
+        writes: the array that each of them replaces. If none, the one output is summed.
+        tables: the arrays of which the ids pick rows. A leaf's first array is never one.
+        is_gated: whether `when` can be false, which leaves every array as it was.
+    """
+
+    scalars: int
+    positions: tuple[int, ...]
+    outputs: tuple[int, ...]
+    writes: tuple[int, ...]
+    tables: frozenset[int]
+    is_gated: bool
+
+    def split(self, operands: Sequence[Any]) -> tuple[Any, Any, Sequence[Any], list[Sequence[Any]]]:
+        when, ids, *rest = operands
+        arrays = rest[self.scalars :]
+        each = len(arrays) // len(self.positions)
+        leaves: list[Sequence[Any]] = [arrays[i : i + each] for i in range(0, len(arrays), each)]
+        return when, ids, rest[: self.scalars], leaves
+
+
+def through_xla(spec: Pass, bodies: Sequence[Callable[..., Any]], *operands: Array) -> list[Array]:
+    """The written arrays of each leaf in turn, or else the sum."""
+    when, ids, scalars, leaves = spec.split(operands)
+
+    def run() -> list[Array]:
+        results = []
+        for body, position, arrays in zip(bodies, spec.positions, leaves, strict=True):
+            own = [lax.index_in_dim(x, position, keepdims=False) if x.ndim else x for x in scalars]
+            picked = [take(x, ids) if i in spec.tables else x for i, x in enumerate(arrays)]
+            outputs = body(*own, *picked, flat_index(arrays[0].shape, ids if spec.tables else None))
+            kept = [outputs[i] for i in spec.outputs]
+            for place, x in zip(spec.writes, kept, strict=False):
+                results.append(_put(arrays[place], ids, x) if place in spec.tables else x)
+            if not spec.writes:
+                results.append(kept[0].sum())
+        with jax.numpy_dtype_promotion("standard"):
+            return results if spec.writes else [functools.reduce(jnp.add, results)]
+
+    if not spec.is_gated:
+        return run()
+    if not spec.writes:
+        return lax.cond(when, run, lambda: [jnp.zeros_like(jax.eval_shape(run)[0])])
+    return lax.cond(when, run, lambda: [leaf[place] for leaf in leaves for place in spec.writes])
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def flat_index(shape: tuple[int, ...], ids: Array | None = None) -> Array:
+    """Each element's place in its leaf, or in its table, as a uint32."""
+    index = jnp.zeros(shape, jnp.uint32)
+    for axis, length in enumerate(shape):
+        if axis == 0 and ids is not None:
+            along = lax.broadcast_in_dim(ids.astype(jnp.uint32), shape, (0,))
+        else:
+            along = lax.broadcasted_iota(jnp.uint32, shape, axis)
+        index = index * jnp.asarray(length, jnp.uint32) + along
+    return index
+
+
+def rows_sharding(x: Array, axes: int = 1) -> Any:
+    """On an explicit mesh, the sharding of rows picked from `x`; elsewhere None."""
+    sharding = jax.typeof(x).sharding
+    if not sharding.mesh.explicit_axes:
+        return None
+    return sharding.update(spec=jax.P(*[None] * axes, *sharding.spec[1:]))
+
+
+def take(table: Array, ids: Array, mode: str = "clip") -> Array:
+    return table.at[ids].get(mode=mode, fill_value=0, out_sharding=rows_sharding(table, ids.ndim))
+
+
+def _put(table: Array, ids: Array, rows: Array) -> Array:
+    sharding = jax.typeof(table).sharding if rows_sharding(table) else None
+    return table.at[ids].set(rows, mode="drop", unique_indices=True, out_sharding=sharding)

@@ -1,0 +1,1 @@
+"""What goes around an optimizer: chains, clipping, groups, accumulation and averaging."""

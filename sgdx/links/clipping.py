@@ -1,0 +1,52 @@
+"""`clip_by_global_norm`: one pass to measure, and a factor for the pass that follows."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from sgdx import _checks
+from sgdx._trees import PyTree
+from sgdx.engine.flow import Flow
+from sgdx.engine.link import Finish, Link
+from sgdx.engine.scalars import as_float
+from sgdx.rules.rule import sqrt
+
+
+class ClipState(NamedTuple):
+    """`grad_norm` is the norm last seen, before clipping."""
+
+    grad_norm: Array
+
+
+class ClipByGlobalNorm(Link):
+    settings: Any
+
+    def start(self, params: PyTree) -> ClipState:
+        return ClipState(jnp.zeros(()))
+
+    def apply(self, flow: Flow, state: ClipState) -> Finish:
+        norm, limit = sqrt(flow.sum_of_squares()), as_float(self.settings)
+        is_within = norm <= limit
+        flow.scale(jnp.where(is_within, 1, limit / jnp.where(is_within, 1, norm)))
+        return lambda: flow.unless_skipped(ClipState(norm), state)
+
+
+def clip_by_global_norm(max_norm: ArrayLike) -> Link:
+    """Scale the gradients down together until their norm is at most `max_norm` (Pascanu, 2013).
+
+    g ← g · min(1, max_norm / ‖g‖)
+
+    The norm is summed in float32, after duplicate rows, and the state holds it as `grad_norm`.
+
+    Args:
+        max_norm: the limit.
+
+    >>> opt = sgdx.chain(clip_by_global_norm(1.0), sgdx.sgd(1.0))
+    >>> state, w = opt.step(jnp.array([0.0, 4.0]), opt.init(jnp.zeros(2)), jnp.zeros(2))
+    >>> print(w, optax.tree.get(state, "grad_norm"))
+    [ 0. -1.] 4.0
+    """
+    _checks.check_numbers(_checks.LIMIT, max_norm=max_norm)
+    return ClipByGlobalNorm(max_norm)

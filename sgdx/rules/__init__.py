@@ -1,0 +1,1 @@
+"""Rules: their vocabulary, their arithmetic, and the factories that users call."""

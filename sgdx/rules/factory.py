@@ -1,0 +1,101 @@
+"""`from_rule`: checks a user's settings, and makes the optimizer."""
+
+from collections.abc import Mapping
+from typing import TypeAlias, TypedDict, get_args
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from sgdx import _checks, _trees
+from sgdx._trees import PyTree
+from sgdx.engine import scalars
+from sgdx.engine.optimizer import Optimizer
+from sgdx.engine.scalars import Hyperparameter
+from sgdx.engine.settings import Settings, check_multipliers
+from sgdx.links.plateau import OnPlateau
+from sgdx.rules.rule import Rule
+from sgdx.state.storage import Precision
+
+LearningRate: TypeAlias = Hyperparameter | OnPlateau | PyTree
+
+
+class Extras(TypedDict, total=False):
+    """The arguments of `from_rule` that a port offers beside its library's own."""
+
+    mask: PyTree
+    multipliers: PyTree
+    state_precision: Precision
+
+
+def from_rule(
+    rule: Rule,
+    learning_rate: LearningRate,
+    weight_decay: Hyperparameter | None = None,
+    mask: PyTree = None,
+    multipliers: PyTree = None,
+    state_precision: Precision = "auto",
+    initial: Mapping[str, ArrayLike] | None = None,
+    **hyperparameters: Hyperparameter,
+) -> Optimizer:
+    """The optimizer for a `Rule`. Every optimizer in sgdx is made here.
+
+    Args:
+        rule: the arithmetic.
+        learning_rate: a number, a schedule, `schedules.on_plateau`, or a tree of numbers.
+        weight_decay: λ; adds −ηλw to each step, apart from the moments.
+        mask: which weights decay, as a tree of bools.
+        multipliers: a tree of numbers that multiply the learning rate, leaf by leaf. Like `mask`,
+            it may be a prefix of the weights, or a function from the weights to such a tree.
+        state_precision: "auto" keeps float32 and float64 moments exact and gives 16-bit weights
+            bfloat16 moments; "32bit", "16bit" and "8bit" apply to all real weights.
+        initial: the first value of each moment that does not start at zero.
+        hyperparameters: those of the rule, each a number or a schedule. A bool stays a bool.
+
+    >>> def sign_descent(g, s, lr):
+    ...     return -lr * jnp.sign(g)
+    >>> opt = from_rule(sgdx.Rule(sign_descent), 0.25)
+    >>> print(opt.step(3.0, opt.init(1.0), 1.0)[1])
+    0.75
+    """
+    if isinstance(learning_rate, OnPlateau):
+        learning_rate = learning_rate.settings
+    elif _trees.is_function(learning_rate) or _trees.is_single(learning_rate):
+        _checks.check_hyperparameters(_checks.NON_NEGATIVE, learning_rate=learning_rate)
+    elif any(_trees.is_trainable(x) and jnp.ndim(x) for x in jax.tree.leaves(learning_rate)):
+        raise TypeError("learning_rate is a tree of arrays, not rates; the weights go to opt.init")
+    elif multipliers is None:
+        learning_rate, multipliers = 1.0, learning_rate
+    else:
+        raise ValueError("give a tree as learning_rate or as multipliers, not as both")
+    if weight_decay is not None:
+        _checks.check_hyperparameters(_checks.NON_NEGATIVE, weight_decay=weight_decay)
+    elif mask is not None:
+        raise ValueError("mask picks the weights that decay, but there is no weight_decay")
+    if isinstance(weight_decay, int | float) and weight_decay == 0:
+        weight_decay = None
+    if state_precision not in get_args(Precision):
+        raise ValueError(
+            f"state_precision must be one of {get_args(Precision)}, not {state_precision!r}"
+        )
+    for name, value in (initial or {}).items():
+        if name not in rule.moments:
+            raise ValueError(f"initial has {name!r}, but the moments are {list(rule.moments)}")
+        _checks.check_numbers(_checks.NON_NEGATIVE, **{f"the initial value of {name}": value})
+    prepared = scalars.prepare(rule, hyperparameters)
+    if not _trees.is_function(multipliers):
+        check_multipliers({k: x for k, x in _trees.by_path(multipliers).items() if not callable(x)})
+    return Optimizer(
+        Settings(
+            rule,
+            prepared,
+            state_precision,
+            learning_rate,
+            weight_decay,
+            mask,
+            multipliers,
+            dict(initial or {}),
+            {},
+            {},
+        )
+    )

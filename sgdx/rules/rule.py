@@ -1,0 +1,114 @@
+"""The vocabulary in which a rule is written."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple, get_args
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+Kind = Literal["mean", "signed", "square", "peak"]
+Shape = tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """An optimizer's arithmetic on one array; `from_rule` turns it into an optimizer.
+
+    Attributes:
+        function: `function(g, s, lr, ...)` assigns each new moment to its attribute of `s` and
+            returns the step to add to the weight. Further parameters are hyperparameters, but for
+            `t` (the step, from 1, as a float) and `w` (the weight), which are filled in. A
+            function that takes `weight_decay` is given it, and applies it itself. It sees a whole
+            leaf, so it may take norms.
+        moments: each moment's name and kind, which decides how it is stored. A "square" is a sum
+            or mean of squares; a "peak" is a running maximum; a "mean" is an average of gradients
+            that stays within 100 times the root of the square (or the peak) declared after it;
+            anything else is "signed".
+        decays: the hyperparameters in [0, 1) that `function` receives as a `Decay`.
+        iterate: `iterate(w, s, ...)` gives the point to evaluate, if that is not the weight.
+        shapes: for each moment that is not shaped like its weight, a function from the weight's
+            shape to its own. Such a moment is never held in fewer than 32 bits.
+
+    >>> def heavy_sign(g, s, lr, b):
+    ...     s.m = b.average(s.m, g)
+    ...     return -lr * jnp.sign(s.m)
+    >>> opt = sgdx.from_rule(Rule(heavy_sign, {"m": "signed"}, decays=("b",)), 0.25, b=0.9)
+    >>> print(opt.step(3.0, opt.init(1.0), 1.0)[1])
+    0.75
+    """
+
+    function: Callable[..., Array]
+    moments: Mapping[str, Kind] = dataclasses.field(default_factory=dict, hash=False)
+    decays: tuple[str, ...] = ()
+    iterate: Callable[..., Array] | None = None
+    shapes: Mapping[str, Callable[[Shape], Shape]] = dataclasses.field(
+        default_factory=dict, hash=False
+    )
+
+    def __post_init__(self) -> None:
+        for name, kind in self.moments.items():
+            if kind not in get_args(Kind):
+                raise ValueError(f"moment {name!r} has kind {kind!r}; use one of {get_args(Kind)}")
+        if unknown := self.shapes.keys() - self.moments.keys():
+            raise ValueError(f"shapes has {sorted(unknown)}, but the moments are {[*self.moments]}")
+
+    @property
+    def name(self) -> str:
+        """What errors call it."""
+        function = getattr(self.function, "func", self.function)
+        return getattr(function, "__name__", type(function).__name__)
+
+    def takes(self, name: str) -> bool:
+        return name in inspect.signature(self.function).parameters
+
+
+def call(function: Callable[..., Array], array: Array, s: Any, **offered: Any) -> Array:
+    """Call one of a rule's functions with those of the offered values that it names."""
+    names = inspect.signature(function).parameters
+    # Real scalars meet complex gradients here, whatever promotion mode the caller has set.
+    with jax.numpy_dtype_promotion("standard"):
+        return function(array, s, **{k: v for k, v in offered.items() if k in names})
+
+
+class Decay(NamedTuple):
+    """A decay rate β at one step, as a rule receives it, whether constant or scheduled.
+
+    Attributes:
+        value: β.
+        rest: 1 − β, without the cancellation of a float32 subtraction.
+        correction: 1 / (1 − β₁⋯βₜ), which is 1 / (1 − βᵗ) for a constant β.
+        next: the same for the coming step.
+    """
+
+    value: Array
+    rest: Array
+    correction: Array
+    next: Any = None
+
+    def average(self, old: Array, new: Array) -> Array:
+        """β·old + (1 − β)·new."""
+        return old - self.rest * old + self.rest * new
+
+    def debias(self, average: Array) -> Array:
+        """An average that began at zero, corrected for that start."""
+        return average * self.correction
+
+
+def square(x: Array) -> Array:
+    """|x|², real for a complex x."""
+    return x.real * x.real + x.imag * x.imag if jnp.iscomplexobj(x) else x * x
+
+
+@jax.custom_jvp
+def sqrt(x: Array) -> Array:
+    """√x with slope 0 at 0, so that a gradient of exactly 0 leaves meta-gradients finite."""
+    return jnp.sqrt(x)
+
+
+@sqrt.defjvp
+def _sqrt_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    root = sqrt(primals[0])
+    return root, tangents[0] * jnp.where(root == 0, 0, 0.5 / jnp.where(root == 0, 1, root))
