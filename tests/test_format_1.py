@@ -45,18 +45,13 @@ def test_every_rule_and_port_opens_whole_and_carries_on(name):
     assert state.count == 5
     assert state.learning_rate == saved.get("learning_rate")
     chex.assert_trees_all_equal_shapes_and_dtypes(state, opt.init(params))
-    # A 16-bit square had one bit more than bfloat16.
-    chex.assert_trees_all_close(opt.moments(state), arrays(case["moments"]), rtol=2**-7)
+    # Narrow moments are rounded once into today's layout, but wide ones take them exactly.
+    wide = optimizer(case | {"keywords": case["keywords"] | {"state_precision": "32bit"}})
+    exact = wide.moments(sgdx.convert_state(saved, wide, params))
+    chex.assert_trees_all_close(exact, arrays(case["moments"]), rtol=2e-7)
+    error = 0.25 if case["keywords"].get("state_precision") == "8bit" else 2**-7
+    chex.assert_trees_all_close(opt.moments(state), exact, rtol=error)
     if "state_precision" not in case["keywords"]:
-        chex.assert_trees_all_equal(
-            *(
-                [tree["wide"] for tree in x.values()]
-                for x in (
-                    opt.moments(state),
-                    {k: arrays(case["moments"])[k] for k in opt.moments(state)},
-                )
-            )
-        )
         grads = {"wide": GRADS[5:], "narrow": None, "n": None}
         found = run(opt, params, grads, state, via_update(opt))[1]
         assert_allclose(found["wide"], arrays(case["five_steps_on"]), rtol=2e-5, atol=1e-6)

@@ -9,7 +9,9 @@ from llvmlite import ir
 
 from sgdx.kernel.program import Op
 
-BFLOAT16, FLOAT16, FLOAT32, UINT32 = map(np.dtype, (jnp.bfloat16, "f2", "f4", "u4"))
+BFLOAT16, FLOAT16, FLOAT32, UINT16, UINT32 = map(np.dtype, (jnp.bfloat16, "f2", "f4", "u2", "u4"))
+# In a register these are the high half of 32 bits, so a bfloat16 is its own float32.
+HIGH_HALVES = (BFLOAT16, UINT16)
 _FLOATS = {FLOAT16: ir.HalfType(), FLOAT32: ir.FloatType(), np.dtype("f8"): ir.DoubleType()}
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _INTRINSICS = {"sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "abs": "fabs"}
@@ -24,10 +26,11 @@ class UnknownOperation(Exception):
 
 
 def llvm_type(dtype: Any, lanes: int = 1) -> ir.Type:
-    """bfloat16 is held as its bits."""
     if dtype in _FLOATS:
         element = _FLOATS[dtype]
-    elif dtype == BFLOAT16 or (isinstance(dtype, np.dtype) and dtype.kind in "iub"):
+    elif dtype in HIGH_HALVES:
+        element = ir.IntType(32)
+    elif isinstance(dtype, np.dtype) and dtype.kind in "iub":
         element = ir.IntType(1 if dtype.kind == "b" else 8 * dtype.itemsize)
     else:
         raise UnknownOperation(dtype)
@@ -56,9 +59,10 @@ class Instructions:
 
     def constant(self, value: Any, dtype: np.dtype) -> ir.Value:
         bits = np.array(value, dtype).view(f"u{dtype.itemsize}")
-        if dtype.kind == "b":
-            return self.splat(llvm_type(dtype)(int(bits)))
-        return self.splat(self.builder.bitcast(llvm_type(bits.dtype)(int(bits)), llvm_type(dtype)))
+        if dtype.kind == "b" or dtype in HIGH_HALVES:
+            return self.splat(llvm_type(dtype)(int(bits) << 16 * (dtype in HIGH_HALVES)))
+        integer = ir.IntType(8 * dtype.itemsize)(int(bits))
+        return self.splat(self.builder.bitcast(integer, llvm_type(dtype)))
 
     def emit(self, op: Op, sources: Sequence[Op], values: Sequence[ir.Value]) -> ir.Value:
         """The value of `op`, given the ops of its operands and their values."""
@@ -68,7 +72,8 @@ class Instructions:
         dtype = sources[-1].dtype
         if op.name == "convert_element_type":
             return self._convert(values[0], dtype, op.dtype)
-        if op.name == "bitcast_convert_type" and dtype.itemsize == op.dtype.itemsize:
+        is_alike = (dtype in HIGH_HALVES) == (op.dtype in HIGH_HALVES)
+        if op.name == "bitcast_convert_type" and dtype.itemsize == op.dtype.itemsize and is_alike:
             return b.bitcast(values[0], llvm_type(op.dtype, self.lanes))
         if op.name == "select_n" and sources[0].dtype == bool and len(values) == 3:
             return b.select(values[0], values[2], values[1])
@@ -76,7 +81,7 @@ class Instructions:
             raise UnknownOperation(op)
         if dtype in _FLOATS and dtype != FLOAT16:
             return self._on_floats(op, dtype, *values)
-        if dtype.kind in "iub":
+        if dtype.kind in "iub" and dtype not in HIGH_HALVES:
             return self._on_integers(op, sources[-1], *values)
         raise UnknownOperation(op)
 
@@ -130,9 +135,11 @@ class Instructions:
     def _on_integers(self, op: Op, last: Op, *values: ir.Value) -> ir.Value:
         """No division, which traps, and no shift that might be wider than its type."""
         b, name, dtype = self.builder, op.name, last.dtype
+        compare = b.icmp_signed if dtype.kind == "i" else b.icmp_unsigned
         if name in _COMPARISONS:
-            compare = b.icmp_signed if dtype.kind == "i" else b.icmp_unsigned
             return compare(_COMPARISONS[name], *values)
+        if name in ("max", "min"):
+            return b.select(compare(">" if name == "max" else "<", *values), *values)
         if name in _BITWISE or (name in ("add", "sub", "mul") and dtype.kind != "b"):
             return getattr(b, _BITWISE.get(name, name))(*values)
         is_constant = last.name == "constant"
@@ -153,14 +160,18 @@ class Instructions:
 
         if source == target:
             return x
+        if source == UINT16:
+            return self._convert(b.lshr(x, word(16)), UINT32, target)
+        if target == UINT16:
+            return b.shl(self._convert(x, source, UINT32), word(16))
         if source in (BFLOAT16, FLOAT16):
-            wide = b.fpext(x, floats) if source == FLOAT16 else b.shl(b.zext(x, words), word(16))
-            return self._convert(b.bitcast(wide, floats), FLOAT32, target)
+            wide = (b.fpext if source == FLOAT16 else b.bitcast)(x, floats)
+            return self._convert(wide, FLOAT32, target)
         if (source, target) == (FLOAT32, BFLOAT16):
             bits = b.bitcast(x, words)
             half = b.add(word(0x7FFF), b.and_(b.lshr(bits, word(16)), word(1)))
             bits = b.select(b.fcmp_unordered("uno", x, x), word(0x7FC00000), b.add(bits, half))
-            return b.trunc(b.lshr(bits, word(16)), result)
+            return b.and_(bits, word(0xFFFF0000))
         if target in (BFLOAT16, FLOAT16) and source != FLOAT32:
             raise UnknownOperation(source, target)
         if source.kind == target.kind == "f":

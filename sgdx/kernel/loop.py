@@ -6,11 +6,14 @@ from llvmlite import ir
 
 from sgdx.kernel import ffi
 from sgdx.kernel.instructions import UINT32, Instructions, UnknownOperation, llvm_type
+from sgdx.kernel.lanes import Lanes
 from sgdx.kernel.memory import WORD, Builder
 from sgdx.kernel.plan import FIRST_SCALAR, IDS, PLAN, WHEN, Header, Kernel, Piece
 
 # Several registers wide, so that square roots and divisions overlap with the rest.
 _LANES = 32
+# How many elements ahead to prefetch, so that memory stays busy during the arithmetic.
+_AHEAD, _CACHE_LINE = 256, 64
 _BYTE, _INT32 = ir.IntType(8), ir.IntType(32)
 
 
@@ -76,15 +79,15 @@ class _Task:
         b.ret(WORD(0))
 
     def _uniform_values(self) -> dict[int, ir.Value]:
-        b, values = self.b, {}
+        b, single, values = self.b, Lanes(self.b, 1), {}
         own = b.offset(self.piece.position, self.run, self.header.leaves)
         for place, op in enumerate(self.ops):
             if op.name == "scalar":
                 scalar = self._operand(FIRST_SCALAR + self.kernel.scalars.index(op.detail))
                 at = own if op.detail in self.kernel.vectors else self.run
-                values[place] = b.get(b.offset(scalar, at, op.dtype.itemsize), llvm_type(op.dtype))
+                values[place] = single.load(b.offset(scalar, at, op.dtype.itemsize), op.dtype)
             elif op.is_uniform:
-                values[place] = self._emit(Instructions(b, 1), place, values)
+                values[place] = self._emit(single, place, values)
         return values
 
     def _emit(self, instructions: Instructions, place: int, values: dict[int, ir.Value]) -> Any:
@@ -109,13 +112,16 @@ class _Task:
         index: Any,
         total: Any,
     ) -> None:
-        b, instructions, values = self.b, Instructions(self.b, lanes), dict(uniform)
+        b, instructions, values = self.b, Lanes(self.b, lanes, self.dtypes.values()), dict(uniform)
         addresses = {x: b.offset(start, at, self.dtypes[x].itemsize) for x, start in starts.items()}
+        for place, address in addresses.items() if lanes > 1 else ():
+            for line in range(0, lanes * self.dtypes[place].itemsize, _CACHE_LINE):
+                b.prefetch(b.add(address, WORD(line + _AHEAD * self.dtypes[place].itemsize)))
         for place, op in enumerate(self.ops):
             if op.name == "array":
-                values[place] = b.get(addresses[op.detail], llvm_type(op.dtype, lanes))
+                values[place] = instructions.load(addresses[op.detail], op.dtype)
             elif op.name == "index":
-                ahead = llvm_type(UINT32, lanes)(list(range(lanes)) if lanes > 1 else 0)
+                ahead = llvm_type(UINT32, lanes)(instructions.order if lanes > 1 else 0)
                 values[place] = b.add(instructions.splat(b.trunc(index, _INT32)), ahead)
             elif not op.is_uniform:
                 values[place] = self._emit(instructions, place, values)
@@ -123,4 +129,4 @@ class _Task:
         if total is not None:
             b.store(b.fadd(b.load(total), outputs[0], flags=("contract",)), total)
         for place, output in zip(self.kernel.writes, outputs, strict=False):
-            b.put(addresses[place], output)
+            instructions.store(addresses[place], output, self.dtypes[place])

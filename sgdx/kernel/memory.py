@@ -6,6 +6,8 @@ from typing import Any
 
 from llvmlite import ir
 
+from sgdx.kernel.instructions import external
+
 WORD = ir.IntType(64)
 
 
@@ -29,6 +31,14 @@ class Builder(ir.IRBuilder):
 
     def put(self, address: ir.Value, value: ir.Value) -> None:
         self.store(value, self.pointer(address, value.type), align=1)
+
+    def prefetch(self, address: ir.Value) -> None:
+        """A hint, which is harmless at any address."""
+        to_read, into_every_cache, data = map(ir.IntType(32), (0, 3, 1))
+        pointer = self.pointer(address, ir.IntType(8))
+        external(
+            self, "llvm.prefetch.p0i8", ir.VoidType(), pointer, to_read, into_every_cache, data
+        )
 
     def word(self, base: ir.Value, index: Any) -> ir.Value:
         return self.get(self.offset(base, index))

@@ -51,10 +51,14 @@ class Unpickler(pickle.Unpickler):
 
 
 def unpacked(rule: Rule, words: Mapping[str, Array]) -> dict[str, Array]:
-    """One leaf's moments as floats, or its 8-bit codes, which have not changed."""
+    """One leaf's moments as floats."""
     names = list(rule.moments)
     if has_codes(rule) and list(words) == names[:1] and words[names[0]].dtype == jnp.uint16:
-        return {CODES: words[names[0]]}
+        bits = jnp.asarray(words[names[0]]).astype(jnp.uint32)
+        second, level = from_bits(bits >> 6 << 21), (bits & 31).astype(jnp.float32)
+        scale = jnp.sqrt(second) if rule.moments[names[1]] == "square" else second
+        magnitude = scale * (level / (31.25 - level))
+        return {names[0]: jnp.where(bits & 32, -magnitude, magnitude), names[1]: second}
     moments = {}
     for name, word in words.items():
         if _trees.is_trainable(word):

@@ -90,7 +90,7 @@ def round_bits(x: Array, dropped: int, noise: Array) -> Array:
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _round(dtype: Any, x: Array, noise: Array) -> Array:
     if dtype == jnp.bfloat16:
-        code = jnp.where(jnp.isnan(x), np.uint32(0x7FC0), round_bits(x, 16, noise))
+        code = jnp.where(jnp.isnan(x), np.uint32(0xFFFF), round_bits(x, 16, noise))
         return lax.bitcast_convert_type(code.astype(jnp.uint16), dtype)
     # Subnormals are spaced like the first normal binade, so they are rounded there.
     tiny = _FLOAT16_SMALLEST_NORMAL

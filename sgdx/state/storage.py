@@ -10,12 +10,12 @@ from jax import Array
 
 from sgdx._trees import is_16_bit
 from sgdx.rules.rule import Kind, Rule
-from sgdx.state.rounding import NEAREST, Noise, as_bits, from_bits, round_bits, rounded
+from sgdx.state.rounding import NEAREST, Noise, as_bits, from_bits, rounded
 
 Precision = Literal["auto", "32bit", "16bit", "8bit"]
 # The key of the 8-bit codes. Having their own, they cannot be restored into a moment's place.
 CODES = "codes"
-_POLE = 31.25
+_EXPONENT = np.uint32(0x7F800000)
 
 
 def is_signed(kind: Kind) -> bool:
@@ -71,23 +71,26 @@ def encode(
     return new.astype(dtype) if is_signed(kind) else _saturate(new.astype(dtype))
 
 
-def _scale(kind: Kind, code: Array) -> tuple[Array, Array]:
-    """The second moment from its ten bits, and the size of gradient that it stands for."""
-    second = from_bits(code << 21)
-    return second, jnp.sqrt(second) if kind == "square" else second
+def _offset(kind: Kind, second: Array) -> Array:
+    """The bits of a power of two near an eighth of the gradients' size, √v or u."""
+    if kind == "peak":
+        return as_bits(second * 2**-2.5 + jnp.finfo(jnp.float32).tiny) & _EXPONENT
+    # Halving the bits of a float takes its root, near enough.
+    return ((as_bits(second) >> 1) + (122 << 22)) & _EXPONENT
 
 
 def from_codes(rule: Rule, codes: Array) -> dict[str, Array]:
-    """A mean and its scale from a uint16: ten bits of scale, a sign, and five bits of ratio.
+    """A mean and its scale from a uint16: ten bits of scale, a sign, and a level of five bits.
 
-    Level c stands for a mean of c / (31.25 − c) scales: steps of 0.03 near zero, up to 124. With
-    no statistic of a block to find, the codes are elementwise and fit in the one pass.
+    The level counts floats from an offset up to offset + |mean|, four to an octave for six octaves
+    and then one. With no statistic of a block to find, the codes fit in the one pass.
     """
     (first, _), (name, kind) = rule.moments.items()
     codes = codes.astype(jnp.uint32)
-    second, scale = _scale(kind, codes >> 6)
-    level = (codes & 31).astype(jnp.int32).astype(jnp.float32)
-    magnitude = scale * (level / (_POLE - level))
+    second, level = from_bits(codes >> 6 << 21), codes & 31
+    offset = _offset(kind, second)
+    distance = jnp.maximum(level + 72, level << 2) - 72
+    magnitude = from_bits(offset + (distance << 21)) - from_bits(offset)
     return {first: from_bits(as_bits(magnitude) | (codes >> 5 << 31)), name: second}
 
 
@@ -96,21 +99,16 @@ def to_codes(
 ) -> Array:
     (first, _), (name, kind) = rule.moments.items()
     mean, second = (_without_derivative(new[x].astype(jnp.float32)) for x in (first, name))
-    code = round_bits(
-        _saturate(abs(second)), 21, _noise_for(kind, new[name], old[name], noise, count)
-    )
+    odds = _noise_for(kind, new[name], old[name], noise, count)
+    # A NaN in either shows in the scale, as one whose payload the noise cannot carry over.
+    bits = jnp.minimum(as_bits(_saturate(abs(second + 0 * mean))), np.uint32(0x7FC00000))
+    code = (bits + (odds >> 11)) >> 21
     # Measured against the scale as stored, the mean is unbiased however that was rounded.
-    total = abs(mean) + _scale(kind, code)[1] + jnp.finfo(jnp.float32).tiny
-    exact = _POLE * (abs(mean) / total)
-    exact = jnp.where(exact < 31, exact, 31)
-    below = jnp.floor(exact)
-    # These odds interpolate between the values of the two levels, not between the levels.
-    uniform = from_bits((noise.independent() >> 9) | np.float32(1).view(np.uint32)) - 1
-    up = uniform * (_POLE - exact) < (exact - below) * (_POLE - 1 - below)
-    level = as_bits(jnp.where(up, below + 1, below) + 2.0**23) & 31
-    codes = (code << 6) | (as_bits(mean) >> 31 << 5) | level
-    # All ones is NaN.
-    return jnp.where(jnp.isnan(mean + second), np.uint32(0xFFFF), codes).astype(jnp.uint16)
+    offset, odds = _offset(kind, from_bits(code << 21)), noise.independent()
+    distance = as_bits(abs(mean) + from_bits(offset)) - offset
+    fine, coarse = (distance + (odds >> 11)) >> 21, ((distance + (odds >> 9)) >> 23) + 18
+    level = jnp.where(distance < 6 << 23, fine, jnp.minimum(coarse, 31))
+    return ((code << 6) | (as_bits(mean) >> 31 << 5) | (level & 31)).astype(jnp.uint16)
 
 
 @jax.custom_jvp
