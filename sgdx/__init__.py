@@ -42,7 +42,8 @@ from sgdx.rules.optimizers import (
 from sgdx.rules.rule import Decay, Rule, sqrt, square
 from sgdx.state.convert import convert_state
 from sgdx.state.format import State
-from sgdx.training.fit import Checkpoint, DivergenceError, FitResult, fit
+from sgdx.training.fit import fit
+from sgdx.training.results import Checkpoint, DivergenceError, FitResult
 from sgdx.training.row_grad import row_grad, row_value_and_grad
 from sgdx.training.sweep import SweepResult, sweep
 

@@ -10,7 +10,7 @@ from tests.test_fit import DATA, W, dropped_squares, squares
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 
-@pytest.mark.parametrize("spare", [1, 300_000], ids=["together", "in turn"])
+@pytest.mark.parametrize("spare", [(1,), (1, 1, 1)], ids=["together", "in turn"])
 def test_each_run_is_that_of_fit_and_one_may_diverge(spare):
     traces = []
 
@@ -24,7 +24,7 @@ def test_each_run_is_that_of_fit_and_one_may_diverge(spare):
     grid = {"learning_rate": [0.01, 1e4, 0.05], "momentum": [0.0, 0.5]}
     options = {"batch_size": 11, "epochs": 6, "validation": DATA}
     runs = sgdx.sweep(loss, init, DATA, optax.sgd, grid, key=[3, 4], **options)
-    assert sum(traces) <= 2  # one to compile, and one to look for convolutions
+    assert sum(traces) == 1
     assert runs.history["loss"].shape == (3, 2, 2, 6)
     assert runs.params["id"].shape == (3, 2, 2)
     assert (runs.diverged_at > 0).sum(axis=(1, 2)).tolist() == [0, 4, 0]
@@ -45,6 +45,35 @@ def test_seeds_alone():
     runs = sgdx.sweep(squares, W, DATA, lambda: optax.sgd(0.1), batch_size=2, key=keys)
     assert runs.params.shape == (3, 8)
     assert len(set(runs.history["loss"][:, 0])) == 3
+
+
+def test_steps_and_model_state():
+    def loss(w, batch, model_state):
+        return squares(w, batch), model_state + batch[1].sum()
+
+    options = {"batch_size": 2, "steps": 15, "record_every": 4, "model_state": 0.0}
+    runs = sgdx.sweep(loss, W, DATA, optax.sgd, {"learning_rate": [0.1]}, key=[0, 1], **options)
+    alone = sgdx.fit(loss, W, DATA, optax.sgd(0.1), key=1, **options)
+    assert list(runs.history["step"]) == list(alone.history["step"]) == [4, 8, 11, 15]
+    np.testing.assert_allclose(runs.model_state[0, 1], alone.model_state, rtol=1e-5)
+    np.testing.assert_allclose(runs.params[0, 1], alone.params, atol=1e-5)
+
+
+def test_unsigned_seeds_are_not_taken_for_one_key():
+    def first_draws(key):
+        runs = sgdx.sweep(squares, init, DATA, optax.set_to_zero, key=key, epochs=0)
+        return runs.params.tolist()
+
+    def init(key):
+        return jax.random.normal(key, (8,))
+
+    seeds = np.array([5, 6, 7], np.uint32)
+    expected = [init(jax.random.key(int(seed))).tolist() for seed in seeds]
+    assert first_draws(seeds) == expected
+    assert first_draws(list(seeds[:2])) == expected[:2]
+    assert first_draws([jax.random.PRNGKey(5), jax.random.PRNGKey(6)]) == expected[:2]
+    with pytest.raises(ValueError, match="two seeds or one"):
+        first_draws(seeds[:2])
 
 
 @pytest.mark.parametrize(

@@ -11,11 +11,22 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 Sampling = Literal["shuffle", "independent"]
 
+# Keeps the shuffles apart from keys that the caller splits off the same key.
+_ORDER_TAG = 0x5D6_0001
+
 
 def check_count(name: str, value: Any, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}")
     return int(value)
+
+
+def check_length(epochs: int | None, steps: int | None, record_every: int | None) -> None:
+    if epochs is not None and steps is not None:
+        raise ValueError("give the length of the run as epochs= or as steps=, not both")
+    for name, count in {"epochs": epochs, "steps": steps, "record_every": record_every}.items():
+        if count is not None:
+            check_count(name, count, least=int(name == "record_every"))
 
 
 def count_examples(name: str, data: Any) -> int:
@@ -38,6 +49,20 @@ def count_examples(name: str, data: Any) -> int:
     if not any(lengths.values()):
         raise ValueError(f"{name} is empty: it has no examples")
     return max(lengths.values())
+
+
+def check_integers(name: str, tree: Any) -> None:
+    """Refuse the integers that would wrap around when JAX narrows them to 32 bits."""
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype in (np.int64, np.uint64):
+            limits = np.iinfo(jax.dtypes.canonicalize_dtype(leaf.dtype))
+            for extreme in (leaf.min(initial=0), leaf.max(initial=0)):
+                if not limits.min <= int(extreme) <= limits.max:
+                    raise ValueError(
+                        f"{name}{jax.tree_util.keystr(path)} holds {extreme}, which does not fit "
+                        f"JAX's {limits.dtype}. Convert it to floats, renumber it, or set "
+                        "jax_enable_x64"
+                    )
 
 
 def mesh_sharding(leaf: Any) -> NamedSharding | None:
@@ -71,8 +96,7 @@ class Batches:
                 f"batch_size={size} is larger than the data, which has {examples} examples; "
                 "batch_size=None is the full batch"
             )
-        if record_every is not None:
-            record_every = check_count("record_every", record_every)
+        check_integers("data", data)
         full = sampling == "shuffle" and size == examples
         shardings = tuple(map(mesh_sharding, jax.tree.leaves(data)))
         return cls(examples, size, None if full else sampling, record_every, shardings)
@@ -92,27 +116,42 @@ class Batches:
     @property
     def stride(self) -> int:
         """Steps from one record to the next; the epoch's last record may come sooner."""
-        return min(self.record_every or self.steps, self.steps)
+        return min(int(self.record_every or self.steps), self.steps)
 
     @property
     def records(self) -> int:
         return -(-self.steps // self.stride)
 
-    def steps_before(self, record: Any) -> Any:
-        epoch, part = divmod(record, self.records)
-        return epoch * self.steps + part * self.stride
+    def steps_in(self, epochs: int | None, offset: int = 0) -> int:
+        """The steps in that many epochs, by default one, when `offset` of them are done."""
+        return max((1 if epochs is None else int(epochs)) * self.steps - offset, 0)
 
-    def draw(self, key: jax.Array) -> jax.Array:
-        """The indices of one epoch's examples, in order of use."""
+    def spans(self, epoch: int, offset: int, steps: int, most: int) -> np.ndarray:
+        """(epoch, start, stop) for at most `most` records of the next `steps` steps.
+
+        Records within an epoch stop at its end, so that they all share one order.
+        """
+        first = offset // self.stride
+        most = most if self.records == 1 else min(most, self.records - first)
+        later, part = np.divmod(first + np.arange(most), self.records)
+        before = later * self.steps  # these and the steps count from the start of `epoch`
+        start = np.maximum(part * self.stride, offset - before)
+        stop = np.minimum(np.minimum((part + 1) * self.stride, self.steps), offset + steps - before)
+        return np.stack([epoch + later, start, stop], axis=1)[start < stop]
+
+    def draw(self, key: jax.Array, epoch: Any) -> jax.Array:
+        """The indices of an epoch's examples, in order of use."""
+        key = jax.random.fold_in(jax.random.fold_in(key, _ORDER_TAG), epoch)
         if self.sampling == "shuffle":
             return jax.random.permutation(key, self.examples)
         count = self.steps * self.size if self.sampling else 0
         return jax.random.randint(key, (count,), 0, self.examples)
 
-    def take(self, data: Any, order: jax.Array, step: Any, size: int) -> Any:
+    def take(self, data: Any, order: jax.Array, first: Any, size: int) -> Any:
+        """The `size` examples from place `first` in the order."""
         if self.sampling is None:
             return data
-        indices = jax.lax.dynamic_slice_in_dim(order, step * self.size, size)
+        indices = jax.lax.dynamic_slice_in_dim(order, first, size)
         leaves, tree = jax.tree.flatten(data)
         pairs = zip(leaves, self.shardings, strict=True)
         return jax.tree.unflatten(tree, [_rows(leaf, indices, where) for leaf, where in pairs])

@@ -1,80 +1,87 @@
-"""The host's side of a run: checks, placing arrays, the progress bar and the history."""
+"""The host's work that `fit` and `sweep` share: checks, keys, and placing and copying arrays."""
 
 import functools
-import inspect
 import numbers
-import re
-import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
-from tqdm import tqdm
 
-from sgdx.training.batches import Batches, count_examples, mesh_sharding
-from sgdx.training.loop import MAX_RECORDS, Loop, Metrics, takes_key
-from sgdx.training.skeleton import Skeleton
-from sgdx.training.stepping import Carry
+from sgdx._trees import Static, is_trainable
+from sgdx.training import stream
+from sgdx.training.batches import check_integers, count_examples, mesh_sharding
+from sgdx.training.loop import Loop
+from sgdx.training.objective import Metrics, Model, Objective, check_functions
+from sgdx.training.skeleton import refuse_stranded_state, split
 
-History = dict[str, np.ndarray]
-
-# Long enough to hide the cost of a call, short enough for the bar and for Ctrl-C.
-_SECONDS_PER_CALL = 0.5
+Mode = Literal["min", "max"]
 
 
-def make_loop(
+def prepare(
     loss: Callable[..., Any],
-    skeleton: Skeleton,
-    batches: Batches,
+    params: Any,
+    model_state: Any,
+    tables: Any,
     validation: Any,
     metrics: Metrics | None,
     monitor: str | None,
-) -> Loop:
-    if validation is not None:
+) -> tuple[Loop, Model]:
+    """The static part of a run and the model's arrays, from checked arguments."""
+    takes_key = check_functions(loss, metrics, model_state is not None, validation is not None)
+    weights, fixed, skeleton = split(params)
+    refuse_stranded_state(fixed)
+    if isinstance(validation, Iterator):
+        raise TypeError(
+            "validation is read at every record, and an iterator can be read only once; pass "
+            "arrays, or a loader that can start again"
+        )
+    if validation is not None and not stream.is_stream(validation):
         count_examples("validation", validation)
-        key = inspect.signature(loss).parameters.get("key")
-        if key is not None and key.default is key.empty:
-            raise TypeError(
-                "validation calls loss without a key: write loss(params, batch, key=None), "
-                "and skip dropout when key is None"
-            )
-    if metrics is not None and not callable(metrics):
-        raise TypeError(f"metrics must be a function (params, batch) -> dict, got {metrics!r}")
+    for name, tree in {
+        "params": fixed,
+        "model_state": model_state,
+        "validation": validation,
+    }.items():
+        check_integers(name, tree)
+    objective = Objective(hashable(loss), hashable(metrics), takes_key, skeleton)
     monitor = monitor or ("loss" if validation is None else "val_loss")
-    return Loop(hashable(loss), hashable(metrics), monitor, batches, skeleton)
+    loop = Loop(objective, monitor, None if tables is None else Static(tables))
+    return loop, Model(weights, fixed, model_state)
 
 
-def check_loss(loss: Any) -> None:
-    if not callable(loss):
-        raise TypeError(
-            f"loss must be a function, got {loss!r:.80}. The order of the arguments is "
-            "loss, params, data, optimizer"
-        )
-    signature = inspect.signature(loss)
-    try:
-        signature.bind("params", "batch", **({"key": None} if takes_key(loss) else {}))
-        # An optional key under another name would get no key, and train without its dropout.
-        optional = [name for name, p in signature.parameters.items() if p.default is None]
-        fits = takes_key(loss) or not any(re.search("rng|_key$", name) for name in optional)
-    except TypeError:
-        fits = False
-    if not fits:
-        raise TypeError(
-            "loss must take (params, batch), or (params, batch, key) for dropout, where the name "
-            f"`key` matters and batch is shaped like data; it takes {signature}"
-        )
+class _StaticFunction(Static):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.value(*args, **kwargs)
 
 
 def hashable(function: Any) -> Any:
-    """The function, hashed by identity if it cannot be by value (a module that holds arrays)."""
-    return (
-        function
-        if isinstance(function, type(None) | type(hashable))
-        else functools.partial(function)
-    )
+    """The function as a static argument, even if it is a module that holds arrays."""
+    return None if function is None else _StaticFunction(function)
+
+
+def maximises(monitor: str, mode: Mode | None, plateaus: list[Any], stopping: bool) -> bool:
+    """Whether the monitored value should rise, given the same of each plateau rule."""
+    if mode not in (None, "min", "max"):
+        raise ValueError(f'mode must be "min" or "max", not {mode!r}')
+    rising = {bool(np.all(x)) for x in plateaus}
+    if mode is None and monitor.endswith(("loss", "error")):
+        mode = "min"
+    elif mode is None and rising == {True}:  # not on_plateau's default, so the caller chose it
+        mode = "max"
+    elif mode is None and (rising or stopping):
+        raise ValueError(
+            f'should {monitor} fall or rise? Pass mode="min" or mode="max", and the same to '
+            "on_plateau if you use it"
+        )
+    if rising - {mode == "max"}:
+        raise ValueError(
+            f"monitor={monitor!r} should {'rise' if mode == 'max' else 'fall'}, but on_plateau "
+            f'waits for the opposite; give it mode="{mode}", or change monitor= or mode= here'
+        )
+    return mode == "max"
 
 
 def as_keys(key: Any, needed: bool) -> jax.Array:
@@ -84,11 +91,11 @@ def as_keys(key: Any, needed: bool) -> jax.Array:
     if key is None or isinstance(key, numbers.Integral):
         return jax.random.key(int(key or 0))
     if isinstance(key, list | tuple | range) and len(key):
-        key = jnp.asarray(key)
+        return jnp.stack([as_keys(one, needed) for one in key])
     if isinstance(key, jax.Array | np.ndarray):
         if jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
             return jnp.asarray(key)
-        if key.dtype == np.uint32:
+        if key.dtype == np.uint32 and key.shape[-1:] == (2,):
             return jax.random.wrap_key_data(jnp.asarray(key))
         if jnp.issubdtype(key.dtype, jnp.integer):
             return jax.vmap(jax.random.key)(key.ravel()).reshape(key.shape)
@@ -119,66 +126,30 @@ def own_copy(tree: Any) -> Any:
     return jax.tree.map(lambda x: jnp.array(x, dtype=jnp.asarray(x).dtype), tree)
 
 
-def progress_bar(steps: int, show: bool) -> tqdm:
-    return tqdm(total=steps, unit="step", disable=not show, delay=1, leave=False)
-
-
-def run(
-    advance: Callable[[Carry, int, int], tuple[Carry, Any]],
-    carry: Carry,
-    batches: Batches,
-    epochs: range,
-    bar: tqdm,
-) -> tuple[Carry, History, np.ndarray]:
-    """Train until the end, or until every run in `carry` has diverged.
-
-    Gives the carry, the history (NaN from a divergence on) and each run's step of divergence or 0.
-    """
-    records = np.arange(epochs.start * batches.records, epochs.stop * batches.records)
-    infinite_at_start = _count_not_finite(carry)
-    pieces, done, count = [], 0, min(1, len(records))
-    diverged_at = np.zeros(carry.metric.shape, np.int64)
-    while True:
-        started = time.perf_counter()
-        carry, rows = advance(carry, epochs.start * batches.records + done, count)
-        rows = {name: np.asarray(row)[..., :count] for name, row in rows.items()}
-        bad = rows.pop("bad_step")
-        if bad.any():
-            steps = records[done : done + count] // batches.records * batches.steps + bad
-            first = np.take_along_axis(steps, np.argmax(bad > 0, -1)[..., None], -1)[..., 0]
-            diverged_at = np.where((diverged_at == 0) & bad.any(-1), first, diverged_at)
-        pieces.append(rows)
-        done += count
-        if done == len(records) or diverged_at.all():
-            break
-        bar.set_postfix(loss=f"{np.fmin.reduce(rows['loss'][..., -1], None):.4g}", refresh=False)
-        ends = batches.steps_before(records[[done - count, done]])
-        bar.update(int(ends[1] - ends[0]) * diverged_at.size)
-        in_time = int(count * _SECONDS_PER_CALL / (time.perf_counter() - started))
-        count = min(max(in_time, 1), MAX_RECORDS, len(records) - done)
-    # No loss comes after the last update to show that it went wrong.
-    broken = (diverged_at == 0) & (_count_not_finite(carry) > infinite_at_start)
-    diverged_at = np.where(broken, epochs.stop * batches.steps, diverged_at)
-    return carry, _history(pieces, batches.steps_before(records + 1), diverged_at), diverged_at
-
-
-def _history(pieces: list[History], steps: np.ndarray, diverged_at: np.ndarray) -> History:
-    lost = (diverged_at[..., None] > 0) & (steps >= diverged_at[..., None])
-    history = {"step": steps}
-    for name in pieces[0]:
-        rows = np.concatenate([piece[name] for piece in pieces], axis=-1)
-        history[name] = np.full(lost.shape, np.nan, rows.dtype)
-        history[name][..., : rows.shape[-1]] = rows
-        history[name][lost] = np.nan
-    return history
-
-
-def _count_not_finite(carry: Carry) -> np.ndarray:
+def is_broken(model: Model, start: Model, run_axes: int = 0, start_axes: int = 0) -> np.ndarray:
+    """For each run, whether more of the model's numbers are not finite than at the start."""
     # A count and not a flag: a model may hold infinities on purpose, as in an attention mask.
-    return np.asarray(_count_on_device(carry.weights, carry.metric.ndim))
+    count = np.asarray(_count_not_finite(model, run_axes))
+    return count > (np.asarray(_count_not_finite(start, start_axes)) if count.any() else 0)
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _count_on_device(weights: Any, runs: int) -> Any:
-    leaves = jax.tree.leaves(weights)
-    return sum(jnp.sum(~jnp.isfinite(x), axis=tuple(range(runs, x.ndim))) for x in leaves)
+def _count_not_finite(model: Model, run_axes: int) -> Any:
+    leaves = filter(is_trainable, jax.tree.leaves(model))
+    return sum(jnp.sum(~jnp.isfinite(x), axis=tuple(range(run_axes, x.ndim))) for x in leaves)
+
+
+def blame_validation(validation: Any, monitor: str) -> None:
+    """Raise if the validation data explain why the monitored value is not finite."""
+    if validation is None or not monitor.startswith("val_"):
+        return
+    loader = stream.is_stream(validation)
+    for number, batch in enumerate(validation if loader else [validation]):
+        for path, leaf in jax.tree.leaves_with_path(batch):
+            leaf = np.atleast_1d(np.asarray(leaf))
+            if is_trainable(leaf) and not (finite := np.isfinite(leaf)).all():
+                raise ValueError(
+                    f"{monitor} is not finite, and neither is row {np.argwhere(~finite)[0, 0]} of "
+                    f"validation{jax.tree_util.keystr(path)}{f' in batch {number}' * loader}; "
+                    "drop that row or fill it in"
+                )

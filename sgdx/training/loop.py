@@ -1,177 +1,150 @@
-"""The compiled training loop that `fit` and `sweep` share."""
+"""The compiled steps that every run is made of, whether its data are arrays or an iterator."""
 
 import dataclasses
-import inspect
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
-from sgdx.training.batches import Batches
-from sgdx.training.skeleton import Skeleton
-from sgdx.training.stepping import Carry, eval_params, find, take_step
+from sgdx._trees import Static
+from sgdx.training import stepping
+from sgdx.training.convolutions import with_channels_last
+from sgdx.training.objective import Model, Objective, Pass, Scalars
+from sgdx.training.row_grad import row_value_and_grad
+from sgdx.training.skeleton import apply_changes
+from sgdx.training.stepping import Optimizer
 
-# A call fills up to this many rows of history. Its length is an argument and not a shape,
-# so one compilation serves any number of epochs.
-MAX_RECORDS = 1024
-# Tags keep our random streams apart from keys that the caller splits off the same key.
-_ORDER_TAG, _LOSS_TAG = 0x5D6_0001, 0x5D6_0002
-
-Metrics = Callable[[Any, Any], Mapping[str, Any]]
-
-
-class Inputs(NamedTuple):
-    data: Any
-    validation: Any
-    fixed: Any
-    key: jax.Array
+NEVER = np.iinfo(np.int32).max
+# Keeps the loss's keys apart from keys that the caller splits off the same key.
+_LOSS_TAG = 0x5D6_0002
 
 
-class _Tally(NamedTuple):
-    total: jax.Array  # of the batch losses, each times its share of a whole batch
-    bad_step: jax.Array  # the epoch's first step, from 1, with a loss that is not finite; or 0
+class Carry(NamedTuple):
+    """All that changes from step to step. It holds no NaN, so that `jax_debug_nans` can be on."""
+
+    model: Model
+    state: Any
+    metric: Any  # the monitored value at the last record
+    pending: Any  # whether the plateau rule has yet to see it
+
+    def with_metric(self, metric: Any, wanted: Any) -> "Carry":
+        fresh = wanted & jnp.isfinite(metric)
+        metric = jnp.where(fresh, metric, self.metric)
+        return self._replace(metric=metric, pending=fresh | self.pending)
 
 
-def takes_key(loss: Callable[..., Any]) -> bool:
-    return "key" in inspect.signature(loss).parameters
+class Tally(NamedTuple):
+    """Sums over steps."""
+
+    totals: Scalars  # of the loss and its outputs, each times its batch's share
+    shares: Any  # a whole batch counts 1
+    first_bad: Any  # the index in the epoch of the first loss that is not finite, or NEVER
+
+    def plus(self, other: "Tally", minimum: Callable[..., Any] = jnp.minimum) -> "Tally":
+        totals = {name: total + other.totals[name] for name, total in self.totals.items()}
+        return Tally(totals, self.shares + other.shares, minimum(self.first_bad, other.first_bad))
 
 
 @dataclasses.dataclass(frozen=True)
 class Loop:
-    """All that is static in a run, apart from the optimizer."""
+    """All that is static in a run, apart from the optimizer and the data's layout."""
 
-    loss: Callable[..., Any]
-    metrics: Metrics | None
+    objective: Objective
     monitor: str
-    batches: Batches
-    skeleton: Skeleton
+    tables: Static | None  # a mask of the weights that are updated by rows
 
-    def advance(
-        self, optimizer: Any, carry: Carry, inputs: Inputs, first: Any, count: Any
-    ) -> tuple[Carry, dict[str, jax.Array]]:
-        """Train through `count` records from number `first`, and give their rows of history."""
-        order_key = jax.random.fold_in(inputs.key, _ORDER_TAG)
+    def step(
+        self,
+        optimizer: Optimizer,
+        carry: Carry,
+        batch: Any,
+        key: jax.Array,
+        epoch: Any,
+        index: Any,
+        share: float = 1.0,
+    ) -> tuple[Carry, Tally]:
+        """One update, from a batch that counts as `share` of a whole one."""
+        for number in (_LOSS_TAG, epoch, index):
+            key = jax.random.fold_in(key, number)
 
-        def one_record(index: Any, loop_state: Any) -> Any:
-            carry, order, rows = loop_state
-            epoch, part = divmod(first + index, self.batches.records)
+        # A short batch's mean gives each example more weight; its share undoes that.
+        def loss(weights: Any) -> tuple[jax.Array, Pass]:
+            value, rest = self.objective.train(carry.model._replace(weights=weights), batch, key)
+            return value * share, rest
 
-            def draw() -> jax.Array:
-                return self.batches.draw(jax.random.fold_in(order_key, epoch))
-
-            if self.batches.records == 1:
-                order, part = draw(), 0
-            else:
-                order = jax.lax.cond((index == 0) | (part == 0), draw, lambda: order)
-            carry, row = self._train(optimizer, carry, inputs, order, epoch, part)
-            row |= self._evaluate(optimizer, carry, inputs)
-            carry = carry._replace(metric=row[self.monitor])
-            return carry, order, {name: rows[name].at[index].set(row[name]) for name in rows}
-
-        names = jax.eval_shape(lambda: self._evaluate(optimizer, carry, inputs))
-        if self.monitor not in (known := ["loss", *names]):
-            raise ValueError(f"monitor={self.monitor!r} is not in the history, which has {known}")
-        rows = {name: jnp.zeros(MAX_RECORDS, float) for name in known}
-        rows["bad_step"] = jnp.zeros(MAX_RECORDS, int)
-        order = jnp.zeros_like(jax.eval_shape(self.batches.draw, order_key))
-        carry, _, rows = jax.lax.fori_loop(0, count, one_record, (carry, order, rows))
-        return carry, rows
-
-    def _train(
-        self, optimizer: Any, carry: Carry, inputs: Inputs, order: jax.Array, epoch: Any, part: Any
-    ) -> tuple[Carry, dict[str, jax.Array]]:
-        """The steps of one record."""
-        batches = self.batches
-        epoch_key = jax.random.fold_in(jax.random.fold_in(inputs.key, _LOSS_TAG), epoch)
-
-        def steps(start: Any, stop: Any, size: int, loop_state: Any) -> Any:
-            def step(index: Any, loop_state: tuple[Carry, _Tally]) -> tuple[Carry, _Tally]:
-                carry, tally = loop_state
-                batch = batches.take(inputs.data, order, index, size)
-                key = jax.random.fold_in(epoch_key, index)
-
-                # A short batch's mean gives each example more weight; its share undoes that.
-                def objective(weights: Any) -> jax.Array:
-                    params = self.skeleton.join(weights, inputs.fixed)
-                    return self.batch_loss(params, batch, key) * (size / batches.size)
-
-                carry, value = _descend(optimizer, carry, objective)
-                return carry, _count(tally, value, index, carry.state)
-
-            return jax.lax.fori_loop(start, stop, step, loop_state)
-
-        start = part * batches.stride
-        least: Any = min if batches.records == 1 else jnp.minimum
-        stop = least(start + batches.stride, batches.whole)
-        tally = _Tally(jnp.zeros((), float), jnp.zeros((), int))
-        carry, tally = steps(start, stop, batches.size, (carry, tally))
-        shares = jnp.asarray(stop - start, float)
-        if batches.rest:
-            end = least(start + batches.stride, batches.steps)
-            carry, tally = steps(stop, end, batches.rest, (carry, tally))
-            shares += jnp.asarray(end - stop, float) * (batches.rest / batches.size)
-        return carry, {"loss": tally.total / shares, "bad_step": tally.bad_step}
-
-    def _evaluate(self, optimizer: Any, carry: Carry, inputs: Inputs) -> dict[str, jax.Array]:
-        weights = eval_params(optimizer, carry.state, carry.weights)
-        params = self.skeleton.join(weights, inputs.fixed)
-        validating = inputs.validation is not None
-        row = {}
-        if self.metrics is not None:
-            row = _checked(self.metrics(params, inputs.validation if validating else inputs.data))
-        if validating:
-            row["loss"] = self.batch_loss(params, inputs.validation)
-            row = {f"val_{name}": value for name, value in row.items()}
-        rates = optax.tree.get_all_with_path(carry.state, "last_rate", _is_scalar)
-        rates = rates or optax.tree.get_all_with_path(carry.state, "learning_rate", _is_scalar)
-        if len(rates) == 1:
-            row["learning_rate"] = rates[0][1]
-        return {name: jnp.asarray(value, float) for name, value in row.items()}
-
-    def batch_loss(self, params: Any, batch: Any, key: jax.Array | None = None) -> jax.Array:
-        keywords = {"key": key} if key is not None and takes_key(self.loss) else {}
-        try:
-            value = self.loss(params, batch, **keywords)
-        except Exception as error:
-            shapes = jax.tree.map(lambda x: x.shape, batch)
-            error.add_note(f"sgdx calls loss(params, batch); the batch had shapes {shapes}")
-            raise
-        if not _is_scalar(None, value) or not jnp.issubdtype(jnp.result_type(value), jnp.floating):
-            raise TypeError(
-                "loss must return a real floating-point scalar, the mean over the batch; "
-                f"it returned {jax.tree.map(jax.typeof, value)}"
-            )
-        return jnp.asarray(value)
-
-
-def _descend(
-    optimizer: Any, carry: Carry, objective: Callable[[Any], jax.Array]
-) -> tuple[Carry, jax.Array]:
-    value, grads = jax.value_and_grad(objective)(carry.weights)
-    grads = jax.tree.map(jnp.conj, grads)  # JAX gives the conjugate of the steepest ascent
-    return take_step(optimizer, grads, carry, value, objective), value
-
-
-def _count(tally: _Tally, value: jax.Array, index: Any, state: Any) -> _Tally:
-    total = tally.total + value.astype(float)
-    if find(state, optax.ApplyIfFiniteState):  # the caller wants bad batches skipped
-        return _Tally(total, tally.bad_step)
-    first_bad = (tally.bad_step == 0) & ~jnp.isfinite(value)
-    return _Tally(total, jnp.where(first_bad, index + 1, tally.bad_step))
-
-
-def _is_scalar(_path: Any, value: Any) -> bool:
-    return isinstance(value, int | float) or getattr(value, "shape", None) == ()
-
-
-def _checked(metrics: Any) -> dict[str, Any]:
-    if not isinstance(metrics, Mapping) or not all(_is_scalar(None, x) for x in metrics.values()):
-        raise TypeError(
-            "metrics must return a dict of scalars, such as {'accuracy': ...}; "
-            f"it returned {jax.tree.map(jax.typeof, metrics)}"
+        differentiate = functools.partial(self._differentiate, loss)
+        (value, rest), grads, extras = with_channels_last(differentiate, carry.model.weights)
+        weights, fixed = (apply_changes(tree, rest.changes) for tree in carry.model[:2])
+        state, weights = stepping.take_step(
+            optimizer,
+            grads,
+            carry.state,
+            weights,
+            value=value,
+            grad=grads,
+            # optax's line searches refuse a keyword that value_fn does not take.
+            value_fn=lambda weights, metric=None: loss(weights)[0],
+            metric=jnp.where(carry.pending, carry.metric, jnp.nan),
+            **extras,
         )
-    if taken := {"loss", "step", "epoch", "learning_rate", "bad_step"} & set(metrics):
-        raise ValueError(f"metrics uses a name that the history has already: {sorted(taken)}")
-    return dict(metrics)
+        model = Model(weights, fixed, rest.model_state)
+        totals = {"loss": value.astype(float)} | {k: x * share for k, x in rest.outputs.items()}
+        finite = jnp.isfinite(value)
+        tally = Tally(totals, jnp.asarray(share, float), jnp.where(finite, NEVER, jnp.int32(index)))
+        for guard in stepping.find(state, optax.ApplyIfFiniteState):
+            model, tally = _skip_unless(finite & guard.last_finite, carry.model, model, tally)
+        pending = carry.pending & stepping.held_back(carry.state, state)
+        return Carry(model, state, carry.metric, pending), tally
+
+    def _differentiate(self, loss: Callable[[Any], Any], weights: Any) -> tuple[Any, Any, Any]:
+        if self.tables is None:
+            returned, grads = jax.value_and_grad(loss, has_aux=True)(weights)
+            extras = {}
+        else:
+            returned, (grads, rows) = row_value_and_grad(loss, self.tables.value, True)(weights)
+            extras = {"rows": rows}
+        # JAX gives the conjugate of the steepest ascent.
+        return returned, jax.tree.map(jnp.conj, grads), extras
+
+    def check_monitor(self, names: Collection[str]) -> None:
+        if self.monitor not in names:
+            raise ValueError(
+                f"monitor={self.monitor!r} is not in the history, which has {sorted(names)}"
+            )
+
+
+def repeat(
+    step: Callable[[Carry, Any], tuple[Carry, Tally]], carry: Carry, start: Any, stop: Any
+) -> tuple[Carry, Tally]:
+    """`step(carry, index)` for each index from `start` to `stop`, as a compiled loop."""
+    traced = jax.jit(step)  # so that eval_shape and the loop share one trace
+
+    def add_step(index: jax.Array, sums: tuple[Carry, Tally]) -> tuple[Carry, Tally]:
+        carry, tally = traced(sums[0], index)
+        return carry, sums[1].plus(tally)
+
+    zeros = jax.tree.map(jnp.zeros_like, traced.eval_shape(carry, start)[1])
+    empty = zeros._replace(first_bad=jnp.int32(NEVER))
+    return jax.lax.fori_loop(start, stop, add_step, (carry, empty))
+
+
+def evaluated(optimizer: Optimizer, carry: Carry) -> Model:
+    """The model to predict with."""
+    weights = stepping.eval_params(optimizer, carry.state, carry.model.weights)
+    return carry.model._replace(weights=weights)
+
+
+def _skip_unless(sound: jax.Array, old: Model, new: Model, tally: Tally) -> tuple[Model, Tally]:
+    """A batch that `apply_if_finite` skips must not reach the statistics or the history either."""
+
+    def keep(old: jax.Array, new: jax.Array) -> jax.Array:
+        # Random streams and counters move on.
+        return jnp.where(sound, new, old) if jnp.issubdtype(old.dtype, jnp.inexact) else new
+
+    totals, shares = jax.tree.map(lambda x: jnp.where(sound, x, 0), tally[:2])
+    model = Model(new.weights, *jax.tree.map(keep, old[1:], new[1:]))
+    return model, Tally(totals, shares, jnp.int32(NEVER))

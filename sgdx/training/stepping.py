@@ -1,100 +1,88 @@
-"""One step of any optax-style optimizer, with the extra arguments that it needs."""
+"""What the loop needs from an optimizer: a step, the weights to evaluate, and its rate."""
 
 import inspect
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from sgdx.links.foreign import as_link
 from sgdx.state.format import PlateauState
 
 
-class Carry(NamedTuple):
-    weights: Any
-    state: Any
-    metric: jax.Array  # waiting for the next update; NaN once delivered
+class Optimizer(Hashable, Protocol):
+    """optax's interface. sgdx's `step` and `eval_params` are used where they exist."""
+
+    @property
+    def init(self) -> Callable[..., Any]: ...
+
+    @property
+    def update(self) -> Callable[..., Any]: ...
 
 
 def find(state: Any, kind: type) -> list[Any]:
-    """The states of that kind anywhere in `state`."""
+    """The outermost states of that kind anywhere in `state`."""
     nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, kind))
     return [node for node in nodes if isinstance(node, kind)]
 
 
-def check_optimizer(optimizer: Any) -> None:
+def check_optimizer(optimizer: Any, by_rows: bool = False) -> None:
     if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
         raise TypeError(
             f"optimizer must have init and update, as sgdx.adam(1e-3) has; got {optimizer!r:.80}. "
             "The order of the arguments is loss, params, data, optimizer"
         )
-
-
-def eval_params(optimizer: Any, state: Any, weights: Any) -> Any:
-    return optimizer.eval_params(state, weights) if hasattr(optimizer, "eval_params") else weights
+    if by_rows and not hasattr(optimizer, "step"):
+        raise TypeError(
+            "tables= needs an optimizer with step(..., rows=): one of sgdx's, or an sgdx.chain"
+        )
 
 
 def take_step(
-    optimizer: Any, grads: Any, carry: Carry, value: jax.Array, value_fn: Callable[[Any], Any]
-) -> Carry:
-    """The carry after one update.
-
-    `value=` means two things. Polyak steps and line searches cannot run without it, and want the
-    batch's loss. To the plateau rule it is optional, and is the monitored metric (NaN for none).
-    """
-    weights, state, metric = carry
-    delivered = jnp.full_like(metric, jnp.nan)
-    if hasattr(optimizer, "step"):
-        extras = _accepted(optimizer.step, {"value": metric})
-        state, weights = optimizer.step(grads, state, weights, **extras)
-        return Carry(weights, state, delivered)
+    optimizer: Optimizer, grads: Any, state: Any, weights: Any, **extras: Any
+) -> tuple[Any, Any]:
+    """The state and the weights after one update. The optimizer gets the extras that it accepts."""
     if find(state, optax.contrib.ReduceLROnPlateauState):
         raise ValueError(
             "optax.contrib.reduce_on_plateau counts every step as an evaluation, so it cannot "
             "follow a metric that comes once an epoch; use sgdx.schedules.on_plateau"
         )
-    needs_loss = _needs_loss(optimizer, grads, state, weights)
-    extras = {"grad": grads, "value_fn": value_fn} if needs_loss else {}
-
-    def update(value: jax.Array) -> Any:
-        keywords = _accepted(optimizer.update, extras | {"value": value})
-        return optimizer.update(grads, state, weights, **keywords)
-
-    if needs_loss and _feeds_plateau(lambda value: update(value)[1], value):
-        raise ValueError(
-            "this optimizer needs the batch's loss as value=, and its plateau rule needs the "
-            "monitored metric there; use one of the two"
-        )
-    updates, new_state = update(value if needs_loss else metric)
-    # MultiSteps discards what its inner optimizer has seen, except when it emits an update.
-    accumulating = find(new_state, optax.MultiStepsState)
-    if accumulating and _feeds_plateau(lambda v: find(update(v)[1], optax.MultiStepsState), metric):
-        delivered = jnp.where(accumulating[0].mini_step == 0, delivered, metric)
-    return Carry(optax.apply_updates(weights, updates), new_state, delivered)
+    if hasattr(optimizer, "step"):
+        return optimizer.step(grads, state, weights, **_accepted(optimizer.step, extras))
+    updates, state = optimizer.update(grads, state, weights, **_accepted(optimizer.update, extras))
+    return state, optax.apply_updates(weights, updates)
 
 
-def _feeds_plateau(state_after: Callable[[jax.Array], Any], value: jax.Array) -> bool:
-    """Whether a plateau rule's state depends on the value. Each sgdx state has one, used or not."""
-    if not find(jax.eval_shape(state_after, value), PlateauState):
-        return False
-    unmapped = jax.vmap(lambda value: find(state_after(value), PlateauState), out_axes=None)
-    try:
-        jax.eval_shape(unmapped, jnp.stack([value, value]))
-    except ValueError:  # vmap refuses out_axes=None for an output that varies
-        return True
-    return False
+def eval_params(optimizer: Optimizer, state: Any, weights: Any) -> Any:
+    """The weights to predict with. Raises if an optax wrapper hides them."""
+    for schedule_free in find(state, optax.contrib.ScheduleFreeState):
+        weights = optax.contrib.schedule_free_eval_params(schedule_free, weights)
+    if hasattr(optimizer, "eval_params"):
+        return optimizer.eval_params(state, weights)
+    return as_link(optimizer).eval_params(state, weights)
 
 
-def _needs_loss(optimizer: Any, *arguments: Any) -> bool:
-    # A chain hides its links' signatures, so the only way to know is to call it.
-    try:
-        jax.eval_shape(lambda: optimizer.update(*arguments))
-    except TypeError as error:
-        if "'value'" not in str(error):
-            raise
-        return True
-    return False
+def held_back(old_state: Any, new_state: Any) -> jax.Array:
+    """Whether there is a plateau rule that saw no metric, as in a step that only accumulates."""
+    pairs = list(zip(find(old_state, PlateauState), find(new_state, PlateauState), strict=True))
+    unmoved = [old.observed == new.observed for old, new in pairs]
+    return jnp.all(jnp.array(unmoved, bool)) & bool(pairs)
+
+
+def plateau_modes(first_state: Any) -> list[jax.Array]:
+    """For each plateau rule in a state that has seen nothing, whether its mode is "max"."""
+    return [plateau.best < 0 for plateau in find(first_state, PlateauState)]
+
+
+def learning_rate(state: Any) -> dict[str, jax.Array]:
+    """The history's entry for the rate, if the state has exactly one."""
+    for name in ("last_rate", "learning_rate"):  # sgdx's, and that of optax.inject_hyperparams
+        rates = optax.tree.get_all_with_path(state, name, lambda _, x: getattr(x, "ndim", 1) == 0)
+        if len(rates) == 1:
+            return {"learning_rate": jnp.asarray(rates[0][1], float)}
+    return {}
 
 
 def _accepted(function: Callable[..., Any], extras: dict[str, Any]) -> dict[str, Any]:

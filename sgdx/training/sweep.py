@@ -3,27 +3,38 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from tqdm import tqdm
 
-from sgdx.training import driver
-from sgdx.training.batches import Batches, Sampling, check_count
-from sgdx.training.driver import History
-from sgdx.training.loop import Inputs, Loop, Metrics, takes_key
+from sgdx.training import arrays, driver
+from sgdx.training.arrays import Call, Inputs
+from sgdx.training.batches import Batches, Sampling, check_length
+from sgdx.training.driver import Mode
+from sgdx.training.loop import Carry, Loop, evaluated
+from sgdx.training.objective import Metrics, Model
+from sgdx.training.records import History, Position, Table, progress_bar
 from sgdx.training.skeleton import split
-from sgdx.training.stepping import Carry, check_optimizer, eval_params
+from sgdx.training.stepping import Optimizer, check_optimizer, plateau_modes
+from sgdx.training.stream import is_stream
 
 # On a CPU, vmap gains while a step is mostly overhead, and is level at about this size.
 _MOST_WEIGHTS_FOR_VMAP_ON_CPU = 200_000
+# Once every run has diverged, the history is filled with NaN up to this many records.
+_MOST_PADDING = 100_000
 
 
 @dataclasses.dataclass(frozen=True)
 class SweepResult:
     """What `sweep` returns. Arrays start with an axis for each hyperparameter, then the seeds'.
+
+    >>> runs = sgdx.sweep(lambda w, _: w**2, 1.0, None, sgdx.sgd, {"learning_rate": [0.25, 0.5]})
+    >>> runs.params.tolist(), runs.history["loss"].shape
+    ([0.5, 0.0], (2, 1))
 
     Attributes:
         params: the trained parameters of every run.
@@ -31,12 +42,14 @@ class SweepResult:
         history: as in `FitResult`, with records on the last axis; `"step"` has that axis alone.
             A run's entries are NaN from its divergence on.
         diverged_at: the step, counted from 1, at which each run diverged; 0 if it did not.
+        model_state: the model's state in every run, if `sweep` was given one.
     """
 
     params: Any
     state: Any
     history: History
     diverged_at: np.ndarray
+    model_state: Any = None
 
 
 def sweep(
@@ -47,18 +60,21 @@ def sweep(
     grid: Mapping[str, Any] | None = None,
     *,
     batch_size: int | None = None,
-    epochs: int = 1,
+    epochs: int | None = None,
+    steps: int | None = None,
     key: Any = None,
     sampling: Sampling = "shuffle",
+    model_state: Any = None,
+    tables: Any = None,
     validation: Any = None,
     metrics: Metrics | None = None,
     monitor: str | None = None,
+    mode: Mode | None = None,
     record_every: int | None = None,
     progress: bool = True,
 ) -> SweepResult:
     """Run `fit` for every combination of hyperparameters and seeds, compiling once.
 
-    >>> import jax.numpy as jnp, optax, sgdx
     >>> def loss(w, batch):
     ...     return jnp.mean((w - batch) ** 2)
     >>> grid = {"learning_rate": [0.1, 0.5, 100.0]}
@@ -67,43 +83,55 @@ def sweep(
     ((3, 20), 3.5, [0, 0, 9])
 
     Args:
+        loss: as for `fit`.
         params: the parameters that every run starts from, or a function `init(key)`.
+        data: a pytree of arrays with one row per example, or None.
         optimizer: a function such as `sgdx.adam`, called with one traced value for each name.
         grid: the values of each hyperparameter. Each name adds an axis to the results.
         key: one key or seed; or several, such as `range(3)`, which add a last axis of runs.
+        batch_size, epochs, steps, sampling, model_state, tables, validation, metrics, monitor,
+            mode, record_every, progress: as for `fit`.
 
-    The other arguments are those of `fit`. A run that diverges does not stop the others.
+    A run that diverges does not stop the others.
     """
-    driver.check_loss(loss)
-    shape, values = _combinations(optimizer, grid or {})
+    shape, values = _combinations(optimizer, grid or {}, by_rows=tables is not None)
+    check_length(epochs, steps, record_every)
+    if is_stream(data):
+        raise TypeError("sweep needs its data as arrays; with an iterator, call fit for each run")
     batches = Batches.of(data, batch_size, sampling, record_every)
     makes_params = callable(params) and jax.tree_util.all_leaves([params])
-    keys = driver.as_keys(key, makes_params or batches.sampling is not None or takes_key(loss))
+    keys = _keys(key, makes_params or batches.sampling is not None)
     shape, keys = shape + keys.shape, keys.ravel()
-    starts = [split(params(key)) for key in keys] if makes_params else [split(params)]
-    skeleton = starts[0][2]
-    loop = driver.make_loop(loss, skeleton, batches, validation, metrics, monitor)
-    weights, fixed = _stack([start[:2] for start in starts])
-    if not makes_params:
-        weights, fixed = jax.tree.map(lambda x: x.repeat(len(keys), axis=0), (weights, fixed))
-    weights, inputs = driver.place((weights, Inputs(data, validation, fixed, keys)))
-    span = range(check_count("epochs", epochs, least=0))
-    make = driver.hashable(optimizer)
+    starts = [params(key) for key in keys] if makes_params else [params]
+    loop, model = driver.prepare(loss, starts[0], model_state, tables, validation, metrics, monitor)
+    _keys(key, loop.objective.takes_key)
+    models = [model, *(Model(*split(start)[:2], model_state) for start in starts[1:])]
+    models, inputs = driver.place((models, Inputs.of(data, validation, keys)))
+    by_seed = _stack(models if makes_params else models * len(keys))
+    steps = batches.steps_in(epochs) if steps is None else int(steps)
 
-    with driver.progress_bar(math.prod(shape) * len(span) * batches.steps, progress) as bar:
-        train = _train if _vmap_pays(loop, *starts[0][:2], inputs) else _train_in_turn
-        outcome = train(loop, make, values, weights, inputs, span, bar)
-    weights, state, history, diverged_at = outcome
-    fixed = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(diverged_at), *x.shape)), fixed)
-    weights, fixed, state, history, diverged_at = jax.tree.map(
-        lambda x: x.reshape(shape + x.shape[2:]), (weights, fixed, state, history, diverged_at)
+    with progress_bar(math.prod(shape) * steps, progress) as bar:
+        runs = _Runs(loop, batches, driver.hashable(optimizer), _vmap_pays(model.weights))
+        train = _train if runs.together else _train_in_turn
+        outcome, ends = train(runs, values, by_seed, inputs, steps, mode, bar)
+    model, state, history, diverged_at = jax.tree.map(
+        lambda x: x.reshape(shape + x.shape[2:]), outcome
     )
-    history["step"] = batches.steps_before(np.arange(len(span) * batches.records) + 1)
-    return SweepResult(skeleton.join(weights, fixed), state, history, diverged_at)
+    trained = loop.objective.skeleton.join(model.weights, model.fixed)
+    return SweepResult(trained, state, history | {"step": ends}, diverged_at, model.model_state)
+
+
+def _keys(key: Any, needed: bool) -> jax.Array:
+    if getattr(key, "dtype", None) == np.uint32 and key.shape == (2,):
+        raise ValueError(
+            f"key={key} may be two seeds or one jax.random.PRNGKey. For seeds pass key.tolist(); "
+            "for one key pass jax.random.key(seed) or jax.random.wrap_key_data(key)"
+        )
+    return driver.as_keys(key, needed)
 
 
 def _combinations(
-    optimizer: Any, grid: Mapping[str, Any]
+    optimizer: Any, grid: Mapping[str, Any], by_rows: bool
 ) -> tuple[tuple[int, ...], dict[str, np.ndarray]]:
     """The grid's shape, and each hyperparameter's value in every combination."""
     if not callable(optimizer):
@@ -122,109 +150,130 @@ def _combinations(
     shape = tuple(len(axis) for axis in axes.values())
     # Traced values cannot be checked, so each optimizer is first made from plain numbers.
     for index in range(math.prod(shape)):
-        check_optimizer(optimizer(**{name: x[index].item() for name, x in values.items()}))
+        check_optimizer(optimizer(**{name: x[index].item() for name, x in values.items()}), by_rows)
     return shape, values
 
 
-def _vmap_pays(loop: Loop, weights: Any, fixed: Any, inputs: Inputs) -> bool:
+def _vmap_pays(weights: Any) -> bool:
     if jax.default_backend() != "cpu":
         return True
-    if sum(leaf.size for leaf in jax.tree.leaves(weights)) > _MOST_WEIGHTS_FOR_VMAP_ON_CPU:
-        return False
     # vmap makes convolutions grouped, and XLA runs those at half the speed on a CPU.
-    traced = _first_loss.trace(loop, weights, inputs._replace(fixed=fixed, key=inputs.key[0]))
-    return "conv_general_dilated" not in str(traced.jaxpr)
+    leaves = jax.tree.leaves(weights)
+    has_kernels = any(leaf.ndim > 2 for leaf in leaves)
+    return not has_kernels and sum(leaf.size for leaf in leaves) <= _MOST_WEIGHTS_FOR_VMAP_ON_CPU
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _first_loss(loop: Loop, weights: Any, inputs: Inputs) -> jax.Array:
-    batch = loop.batches.take(inputs.data, loop.batches.draw(inputs.key), 0, loop.batches.size)
-    return loop.batch_loss(loop.skeleton.join(weights, inputs.fixed), batch, inputs.key)
+class _Runs(NamedTuple):
+    """All that is static in a sweep."""
+
+    loop: Loop
+    batches: Batches
+    make: Callable[..., Optimizer]
+    together: bool  # whether arrays have an axis of settings and one of seeds, or hold one run
+
+    def map(self, function: Any, values: Any, setting_axes: tuple, seed_axes: tuple) -> Any:
+        """`function(values, ...)` for every setting and seed. Settings share a seed's batches."""
+        if not self.together:
+            return function
+        over_seeds = jax.vmap(function, (None, *seed_axes))
+        return jax.vmap(over_seeds, (0, *setting_axes), axis_size=_count_settings(values))
 
 
 def _train(
-    loop: Loop,
-    make: Any,
-    values: Any,
-    weights: Any,
-    inputs: Inputs,
-    span: range,
-    bar: Any,
-    together: bool = True,
-) -> Any:
-    def advance(carry: Carry, first: int, count: int) -> Any:
-        return _advance(loop, make, together, values, carry, inputs, first, count)
+    runs: _Runs, values: Any, model: Model, inputs: Inputs, steps: int, mode: Any, bar: tqdm
+) -> tuple[tuple[Model, Any, History, np.ndarray], np.ndarray]:
+    """The models, states, history and steps of divergence; and the step of each record."""
 
-    carry = driver.place(driver.own_copy(_begin(make, together, values, weights)))
-    carry, history, diverged_at = driver.run(advance, carry, loop.batches, span, bar)
-    del history["step"]
-    return _end(make, together, values, carry), carry.state, history, diverged_at
+    def compiled(carry: Carry, call: Call) -> Any:
+        return _advance(runs, values, carry, inputs, call)
+
+    monitor, batches, table = runs.loop.monitor, runs.batches, Table()
+    carry, plateaus = _begin(runs, values, model)
+    driver.maximises(monitor, mode, plateaus, stopping=False)
+    carry, diverged_at = driver.place(carry), np.zeros(carry.metric.shape, np.int64)
+    start = Position(0, 0, 0)
+    for records in arrays.run(compiled, batches, inputs.key, carry, start, steps, False, bar):
+        table.extend(records.rows)
+        diverged_at = np.where(diverged_at == 0, records.diverged_at(monitor), diverged_at)
+        if diverged_at.all():
+            break
+    carry, history = records.carry, table.history()
+    if history[monitor].size and not np.isfinite(history[monitor][..., 0]).any():
+        driver.blame_validation(inputs.validation, monitor)
+    # No loss comes after the last update to show that it went wrong.
+    broken = driver.is_broken(carry.model, model, carry.metric.ndim, inputs.key.ndim)
+    diverged_at = np.where((diverged_at == 0) & broken, steps, diverged_at)
+    ends = _record_ends(batches, steps, made=len(history.pop("step")))
+    lost = (diverged_at[..., None] > 0) & (ends >= diverged_at[..., None])
+    history = {name: np.where(lost, np.nan, _padded(x, len(ends))) for name, x in history.items()}
+    return (_end(runs, values, carry), carry.state, history, diverged_at), ends
+
+
+def _record_ends(batches: Batches, steps: int, made: int) -> np.ndarray:
+    """The steps of the records that were made, and of those that divergence cut off."""
+    epochs, rest = divmod(steps, batches.steps)
+    planned = epochs * batches.records - (-rest // batches.stride)
+    epoch, part = np.divmod(
+        np.arange(1, max(made, min(planned, _MOST_PADDING)) + 1), batches.records
+    )
+    return np.minimum(epoch * batches.steps + part * batches.stride, steps)
+
+
+def _padded(column: np.ndarray, size: int) -> np.ndarray:
+    widths = [(0, 0)] * (column.ndim - 1) + [(0, size - column.shape[-1])]
+    return np.pad(column, widths, constant_values=np.nan)
 
 
 def _train_in_turn(
-    loop: Loop, make: Any, values: Any, weights: Any, inputs: Inputs, span: range, bar: Any
-) -> Any:
+    runs: _Runs, values: Any, model: Model, inputs: Inputs, steps: int, mode: Any, bar: tqdm
+) -> tuple[Any, np.ndarray]:
     def train(setting: int, seed: int) -> Any:
-        own, fixed, key = jax.tree.map(lambda x: x[seed], (weights, inputs.fixed, inputs.key))
+        own, key = jax.tree.map(lambda x: x[seed], (model, inputs.key))
         chosen = {name: column[setting] for name, column in values.items()}
-        own_inputs = inputs._replace(fixed=fixed, key=key)
-        return _train(loop, make, chosen, own, own_inputs, span, bar, together=False)
+        return _train(runs, chosen, own, inputs._replace(key=key), steps, mode, bar)
 
-    settings, seeds = range(_count_settings(values)), range(len(inputs.key))
-    return _stack([_stack([train(setting, seed) for seed in seeds]) for setting in settings])
+    shape = _count_settings(values), len(inputs.key)
+    outcomes, all_ends = zip(*(train(*index) for index in np.ndindex(shape)), strict=True)
+    ends = max(all_ends, key=len)
+    for _, _, history, _ in outcomes:
+        history |= {name: _padded(column, len(ends)) for name, column in history.items()}
+    return jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), _stack(outcomes)), ends
 
 
 def _count_settings(values: Any) -> int:
     return max(map(len, values.values()), default=1)
 
 
-def _stack(trees: list[Any]) -> Any:
-    def stack(*leaves: Any) -> Any:
-        return jnp.stack(leaves) if isinstance(leaves[0], jax.Array) else np.stack(leaves)
-
-    return jax.tree.map(stack, *trees)
-
-
-def _over_runs(
-    function: Any, together: bool, values: Any, setting_axes: tuple, seed_axes: tuple
-) -> Any:
-    """`function(values, ...)` for every setting and seed. Settings share a seed's batches."""
-    if not together:
-        return function
-    over_seeds = jax.vmap(function, (None, *seed_axes))
-    return jax.vmap(over_seeds, (0, *setting_axes), axis_size=_count_settings(values))
+def _stack(trees: Sequence[Any]) -> Any:
+    """In the first tree's structure: two NNX modules of one class may hold unequal initializers."""
+    columns = zip(*map(jax.tree.leaves, trees), strict=True)
+    stacks = [(jnp if isinstance(xs[0], jax.Array) else np).stack(xs) for xs in columns]
+    return jax.tree.unflatten(jax.tree.structure(trees[0]), stacks)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _begin(make: Any, together: bool, values: Any, weights: Any) -> Carry:
-    def begin(values: Any, weights: Any) -> Carry:
-        return Carry(weights, make(**values).init(weights), jnp.array(jnp.nan, float))
+@functools.partial(jax.jit, static_argnums=0)
+def _begin(runs: _Runs, values: Any, model: Model) -> tuple[Carry, list[jax.Array]]:
+    def begin(values: Any, model: Model) -> tuple[Carry, list[jax.Array]]:
+        model = driver.own_copy(model)
+        state = runs.make(**values).init(model.weights)
+        return driver.own_copy(Carry(model, state, 0.0, False)), plateau_modes(state)
 
-    return _over_runs(begin, together, values, (None,), (0,))(values, weights)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=4)
-def _advance(
-    loop: Loop,
-    make: Any,
-    together: bool,
-    values: Any,
-    carry: Carry,
-    inputs: Inputs,
-    first: int,
-    count: int,
-) -> Any:
-    def advance(values: Any, carry: Carry, fixed: Any, key: jax.Array) -> Any:
-        own_inputs = inputs._replace(fixed=fixed, key=key)
-        return loop.advance(make(**values), carry, own_inputs, first, count)
-
-    mapped = _over_runs(advance, together, values, (0, None, None), (0, 0, 0))
-    return mapped(values, carry, inputs.fixed, inputs.key)
+    return runs.map(begin, values, (None,), (0,))(values, model)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _end(make: Any, together: bool, values: Any, carry: Carry) -> Any:
-    def end(values: Any, carry: Carry) -> Any:
-        return eval_params(make(**values), carry.state, carry.weights)
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
+def _advance(runs: _Runs, values: Any, carry: Carry, inputs: Inputs, call: Call) -> Any:
+    def advance(values: Any, carry: Carry, key: jax.Array, order: Any) -> Any:
+        own = inputs._replace(key=key), call._replace(order=order)
+        return arrays.advance(runs.loop, runs.batches, runs.make(**values), carry, *own)
 
-    return _over_runs(end, together, values, (0,), (0,))(values, carry)
+    mapped = runs.map(advance, values, (0, None, None), (0, 0, 0))
+    return mapped(values, carry, inputs.key, call.order)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _end(runs: _Runs, values: Any, carry: Carry) -> Model:
+    def end(values: Any, carry: Carry) -> Model:
+        return evaluated(runs.make(**values), carry)
+
+    return runs.map(end, values, (0,), (0,))(values, carry)

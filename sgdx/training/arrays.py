@@ -1,0 +1,187 @@
+"""Training on data that are held on the device: many records in each call."""
+
+import dataclasses
+import functools
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from tqdm import tqdm
+
+from sgdx.training import stepping
+from sgdx.training.batches import Batches
+from sgdx.training.convolutions import with_channels_last
+from sgdx.training.loop import NEVER, Carry, Loop, Tally, evaluated, repeat
+from sgdx.training.objective import Model, Scalars, merge
+from sgdx.training.records import Position, Records, show_loss
+from sgdx.training.stepping import Optimizer
+from sgdx.training.stream import is_stream
+
+# A call fills up to this many rows of history. Its length is an argument and not a shape,
+# so one compilation serves any number of epochs.
+MAX_RECORDS = 1024
+# Long enough to hide the cost of a call, short enough for the progress bar and for Ctrl-C.
+_SECONDS_PER_CALL = 0.5
+_LEAST_SAMPLE = 10_000
+
+
+class Inputs(NamedTuple):
+    data: Any
+    validation: Any
+    key: jax.Array
+
+    @classmethod
+    def of(cls, data: Any, validation: Any, key: jax.Array) -> "Inputs":
+        if is_stream(validation):
+            raise TypeError("validation must be arrays, unless data is an iterator or a loader too")
+        return cls(data, validation, key)
+
+
+@dataclasses.dataclass(frozen=True)
+class Arrays:
+    """The records of one run of `fit`."""
+
+    loop: Loop
+    optimizer: Optimizer
+    batches: Batches
+    inputs: Inputs
+
+    def records(
+        self,
+        carry: Carry,
+        position: Position,
+        epochs: int | None,
+        steps: int | None,
+        singly: bool,
+        bar: tqdm,
+    ) -> Iterator[Records]:
+        def compiled(carry: Carry, call: Call) -> Any:
+            return _advance(self.loop, self.batches, self.optimizer, carry, self.inputs, call)
+
+        if position.offset >= self.batches.steps:  # the data are fewer than they were
+            position = position._replace(epoch=position.epoch + 1, offset=0)
+        bar.total = self.batches.steps_in(epochs, position.offset) if steps is None else int(steps)
+        key = self.inputs.key
+        return run(compiled, self.batches, key, carry, position, bar.total, singly, bar)
+
+
+class Call(NamedTuple):
+    """What one compiled call is to do."""
+
+    spans: Any  # `MAX_RECORDS` rows of (epoch, start, stop): the steps of each record
+    length: Any  # how many of them count
+    order: Any  # the examples' order, if all the records are in one epoch; else None
+
+
+def advance(
+    loop: Loop, batches: Batches, optimizer: Optimizer, carry: Carry, inputs: Inputs, call: Call
+) -> tuple[Carry, tuple[Scalars, jax.Array]]:
+    """Train through some records. Gives their rows of history, and their first bad steps."""
+
+    @jax.jit  # so that eval_shape and the loop share one trace
+    def record(carry: Carry, span: jax.Array) -> tuple[Carry, Any]:
+        epoch, start, stop = span
+        order = batches.draw(inputs.key, epoch) if call.order is None else call.order
+
+        def steps(carry: Carry, start: Any, stop: Any, size: int) -> tuple[Carry, Tally]:
+            def step(carry: Carry, index: Any) -> tuple[Carry, Tally]:
+                batch = batches.take(inputs.data, order, index * batches.size, size)
+                share = size / batches.size
+                return loop.step(optimizer, carry, batch, inputs.key, epoch, index, share)
+
+            return step(carry, 0) if batches.steps == 1 else repeat(step, carry, start, stop)
+
+        whole = jnp.minimum(stop, batches.whole)
+        carry, tally = steps(carry, start, whole, batches.size)
+        if batches.rest:
+            carry, short = steps(carry, whole, stop, batches.rest)
+            tally = tally.plus(short)
+        means = {name: total / tally.shares for name, total in tally.totals.items()}
+        evaluate = functools.partial(_evaluate, loop, batches, inputs, order, stop)
+        row = merge(means, with_channels_last(evaluate, evaluated(optimizer, carry)))
+        row |= stepping.learning_rate(carry.state)
+        loop.check_monitor(row)
+        # A record that is there only because the run ends would not be in a longer run.
+        regular = (stop % batches.stride == 0) | (stop == batches.steps)
+        return carry.with_metric(row[loop.monitor], regular), (row, tally.first_bad)
+
+    def add_record(index: jax.Array, done: tuple[Carry, Any]) -> tuple[Carry, Any]:
+        carry, row = record(done[0], call.spans[index])
+        return carry, jax.tree.map(lambda column, x: column.at[index].set(x), done[1], row)
+
+    row = record.eval_shape(carry, call.spans[0])[1]
+    rows = jax.tree.map(lambda x: jnp.zeros(MAX_RECORDS, x.dtype), row)
+    return jax.lax.fori_loop(0, call.length, add_record, (carry, rows))
+
+
+_advance = jax.jit(advance, static_argnums=(0, 1, 2), donate_argnums=3)
+
+
+def _evaluate(
+    loop: Loop, batches: Batches, inputs: Inputs, order: jax.Array, stop: jax.Array, model: Model
+) -> Scalars:
+    def on_all() -> Scalars:
+        return loop.objective.measure(model, inputs.data)
+
+    def on_sample() -> Scalars:
+        return loop.objective.measure(model, batches.take(inputs.data, order, 0, sample))
+
+    if inputs.validation is not None:
+        return loop.objective.validate(model, inputs.validation)
+    # All the training data at every record within an epoch would take quadratic time.
+    sample = max(_LEAST_SAMPLE, batches.stride * batches.size)
+    if loop.objective.metrics is None or sample >= batches.examples:
+        return on_all()
+    return jax.lax.cond(stop == batches.steps, on_all, on_sample)
+
+
+def run(
+    compiled: Callable[[Carry, Call], Any],
+    batches: Batches,
+    key: jax.Array,
+    carry: Carry,
+    position: Position,
+    steps: int,
+    singly: bool,
+    bar: tqdm,
+) -> Iterator[Records]:
+    """Take `steps` steps through `compiled`, which is `advance` with its other arguments bound."""
+    end, count, drawn, order = position.step + steps, 1, None, None
+    while True:
+        if batches.records > 1 and drawn != position.epoch:
+            drawn, order = position.epoch, _draw(batches, key, position.epoch)
+        spans = batches.spans(position.epoch, position.offset, end - position.step, count)
+        padded = np.zeros((MAX_RECORDS, 3), np.int32)
+        padded[: len(spans)] = spans
+        started = time.perf_counter()
+        carry, columns = compiled(carry, Call(padded, len(spans), order))
+        rows, bad = _fetch(columns, len(spans))
+        in_time = int(count * _SECONDS_PER_CALL / (time.perf_counter() - started))
+        count = 1 if singly else min(max(in_time, 1), MAX_RECORDS)
+
+        _, starts, stops = spans.T
+        ends = position.step + np.cumsum(stops - starts)
+        taken = int(np.sum(stops - starts))
+        epochs, offset = divmod(position.offset + taken, batches.steps)
+        position = Position(position.epoch + epochs, offset, position.step + taken)
+        bad_steps = np.where(bad == NEVER, 0, ends - stops + bad + 1)
+        show_loss(bar, rows["loss"])
+        bar.update(taken * carry.metric.size)
+        yield Records(carry, position, {"step": ends} | rows, bad_steps, position.step == end)
+        if position.step == end:
+            return
+
+
+def _fetch(columns: Any, length: int) -> Any:
+    return jax.tree.map(lambda x: np.asarray(x)[..., :length], columns)
+
+
+@jax.jit(static_argnums=0)
+def _draw(batches: Batches, key: jax.Array, epoch: int) -> jax.Array:
+    """An epoch's order, for one key or for each of several."""
+    if key.ndim:
+        return jax.vmap(batches.draw, (0, None))(key, epoch)
+    return batches.draw(key, epoch)

@@ -1,0 +1,72 @@
+"""Keeps convolutions fast inside a compiled loop on a CPU.
+
+XLA has a fast CPU kernel only for channels-last operands, and transposes others into that layout
+only outside loops. A gradient always has such others, and runs four to six times slower there.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+_CONVOLUTION = core.primitives.conv_general_dilated_p
+
+
+def with_channels_last(function: Callable[..., Any], *args: Any) -> Any:
+    """`function(*args)`, with each of its convolutions transposed to XLA's fast layout."""
+    if jax.default_backend() != "cpu":
+        return function(*args)
+    jitted = jax.jit(function)  # so that it is traced once either way
+    jaxpr, shapes = jax.make_jaxpr(jitted, return_shape=True)(*args)
+    rewritten = _rewrite(jaxpr)
+    if rewritten is jaxpr:
+        return jitted(*args)
+    outputs = core.jaxpr_as_fun(rewritten)(*jax.tree.leaves(args))
+    return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+
+
+def _rewrite(value: Any) -> Any:
+    """A jaxpr, or any parameter of an equation. If it has no convolution, the same object."""
+    if isinstance(value, core.Jaxpr):
+        eqns = list(map(_rewrite_equation, value.eqns))
+        return value if _same(eqns, value.eqns) else value.replace(eqns=eqns)
+    if isinstance(value, core.ClosedJaxpr):
+        jaxpr = _rewrite(value.jaxpr)
+        return value if jaxpr is value.jaxpr else value.replace(jaxpr=jaxpr)
+    return value
+
+
+def _rewrite_equation(eqn: Any) -> Any:
+    if eqn.primitive is not _CONVOLUTION:
+        params = {name: _rewrite(value) for name, value in eqn.params.items()}
+        return eqn if _same(params.values(), eqn.params.values()) else eqn.replace(params=params)
+    if eqn.outvars[0].aval.sharding.mesh.explicit_axes:  # its types would have to be permuted too
+        return eqn
+    convolve = jax.jit(functools.partial(_convolve, eqn.params))
+    operands = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in eqn.invars]
+    (call,) = jax.make_jaxpr(convolve)(*operands).eqns
+    return call.replace(invars=eqn.invars, outvars=eqn.outvars)
+
+
+def _convolve(params: dict[str, Any], images: jax.Array, kernel: jax.Array) -> jax.Array:
+    # Each layout lists the axis of the batch (or of the kernel's outputs), of the channels, and
+    # of each spatial dimension.
+    image_axes, kernel_axes, output_axes = params["dimension_numbers"]
+    last = images.ndim - 1
+    channels_last = (0, last, *range(1, last))
+    layout = jax.lax.ConvDimensionNumbers(
+        channels_last, (last, last - 1, *range(last - 1)), channels_last
+    )
+    output = _CONVOLUTION.bind(
+        images.transpose(image_axes[0], *image_axes[2:], image_axes[1]),
+        kernel.transpose(*kernel_axes[2:], kernel_axes[1], kernel_axes[0]),
+        **params | {"dimension_numbers": layout},
+    )
+    return output.transpose(np.argsort([output_axes[0], *output_axes[2:], output_axes[1]]))
+
+
+def _same(new: Any, old: Any) -> bool:
+    return all(a is b for a, b in zip(new, old, strict=True))
