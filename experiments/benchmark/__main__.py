@@ -9,7 +9,7 @@ import jax
 import optax
 
 from experiments import results
-from experiments.benchmark import contenders, interfaces, steps
+from experiments.benchmark import contenders, fitting, interfaces, steps
 
 SECTIONS = {
     "rules": steps.rules,
@@ -17,8 +17,9 @@ SECTIONS = {
     "compile": steps.compiling,
     "rows": interfaces.rows,
     "eager": interfaces.eager,
-    "fit": interfaces.fit,
-    "sweep": interfaces.sweep,
+    "fit": fitting.fit,
+    "iterator": fitting.iterator,
+    "sweep": fitting.sweep,
     "training": interfaces.training,
 }
 
