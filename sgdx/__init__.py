@@ -9,6 +9,7 @@ from sgdx.links.averaging import average_weights
 from sgdx.links.chain import chain
 from sgdx.links.clipping import clip_by_global_norm
 from sgdx.links.groups import partition
+from sgdx.links.planned import by_plan
 from sgdx.links.rounding import round_stochastically
 from sgdx.links.skipping import apply_if_finite
 from sgdx.rules.directions import (
@@ -23,6 +24,7 @@ from sgdx.rules.directions import (
     scale_by_rmsprop,
 )
 from sgdx.rules.factory import from_rule
+from sgdx.rules.matrix_optimizers import muon, soap
 from sgdx.rules.optimizers import (
     adadelta,
     adagrad,
@@ -39,6 +41,7 @@ from sgdx.rules.optimizers import (
     rmsprop,
     sgd,
 )
+from sgdx.rules.plan import Matrix, plan
 from sgdx.rules.rule import Decay, Rule, sqrt, square
 from sgdx.state.convert import convert_state
 from sgdx.state.format import State
@@ -54,6 +57,7 @@ __all__ = [
     "DivergenceError",
     "FitResult",
     "Link",
+    "Matrix",
     "MultiSteps",
     "Optimizer",
     "Rule",
@@ -67,6 +71,7 @@ __all__ = [
     "amsgrad",
     "apply_if_finite",
     "average_weights",
+    "by_plan",
     "chain",
     "clip_by_global_norm",
     "convert_state",
@@ -75,10 +80,12 @@ __all__ = [
     "gather_rows",
     "lion",
     "momentum",
+    "muon",
     "nadam",
     "nadamw",
     "nesterov",
     "partition",
+    "plan",
     "ports",
     "radam",
     "rmsprop",
@@ -96,6 +103,7 @@ __all__ = [
     "scale_by_rmsprop",
     "schedules",
     "sgd",
+    "soap",
     "sqrt",
     "square",
     "sweep",

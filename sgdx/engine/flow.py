@@ -32,6 +32,7 @@ class Flow:
         params: the weights as the user gave them, or None.
         keywords: the extra arguments of `update` or `step`.
         when: the condition on which this part of the recipe runs; None for always.
+        seeds: of the rounding noise: this step's key, and a salt for each position.
     """
 
     def __init__(
@@ -44,7 +45,7 @@ class Flow:
     ) -> None:
         self.treedef, self.leaves, self.params, self.keywords = treedef, leaves, params, keywords
         self.when: Array | None = None
-        self._seeds = key, salts(leaf.path for leaf in leaves)
+        self.seeds = key, salts(leaf.path for leaf in leaves)
         self._sums: dict[Any, tuple[Array, Any]] = {}
 
     @property
@@ -105,7 +106,7 @@ class Flow:
 
     def by_leaf(self, values: Array | Sequence[Any]) -> Array:
         """A value for each of these leaves, as the scalar of a stage."""
-        places = np.zeros(len(self._seeds[1]), np.int32)
+        places = np.zeros(len(self.seeds[1]), np.int32)
         places[[leaf.position for leaf in self.leaves]] = range(len(self.leaves))
         return (
             jnp.asarray(values) if len(places) == len(self.leaves) else jnp.asarray(values)[places]
@@ -140,7 +141,7 @@ class Flow:
         if key not in self._sums:
             # The arrays are kept, so that their ids are not used again.
             arrays = [leaf.x for leaf in self.moving]
-            self._sums[key] = passes.sum_of_squares(self.moving, self._seeds), arrays
+            self._sums[key] = passes.sum_of_squares(self.moving, self.seeds), arrays
         return self._sums[key][0]
 
     def updates(self) -> list[Array | None]:
@@ -150,7 +151,7 @@ class Flow:
 
     def absorb(self) -> None:
         """Run the stages for their stored arrays alone, which leaves no updates."""
-        passes.run(self.moving, "nothing", self._seeds)
+        passes.run(self.moving, "nothing", self.seeds)
 
     def freeze(self) -> None:
         """Set the updates to zero, at no cost."""
@@ -172,10 +173,10 @@ class Flow:
             for watcher in leaf.watchers:
                 is_in_step = leaf.x is not None and watcher.when is leaf.when
                 leaf.stages.append(watcher) if is_in_step else late.append((watcher, leaf))
-        passes.run(self.moving, ending, self._seeds)
+        passes.run(self.moving, ending, self.seeds)
         for watcher in dict.fromkeys(watcher for watcher, _ in late):
             leaves = [_after(leaf, watcher, ending) for own, leaf in late if own is watcher]
-            passes.run(leaves, "nothing", self._seeds)
+            passes.run(leaves, "nothing", self.seeds)
         return [leaf.x for leaf in self.leaves]
 
     def _is_repeatable(self, leaf: Leaf) -> bool:
@@ -183,7 +184,7 @@ class Flow:
         return leaf.when is self.when and not any(stage.stored for stage in leaf.stages)
 
     def _settle(self, leaves: Iterable[Leaf]) -> None:
-        passes.run(leaves := list(leaves), "wide", self._seeds)
+        passes.run(leaves := list(leaves), "wide", self.seeds)
         for leaf in leaves:
             leaf.when = self.when
 

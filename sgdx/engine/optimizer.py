@@ -13,9 +13,9 @@ from jax import Array, lax
 
 from sgdx import _checks, _trees
 from sgdx._trees import PyTree, promoted
-from sgdx.engine import scalars
+from sgdx.engine import matrices, scalars
 from sgdx.engine.flow import Flow
-from sgdx.engine.leaf import Leaf
+from sgdx.engine.leaf import Leaf, StageFunction, Stored
 from sgdx.engine.link import Finish, Link
 from sgdx.engine.scalars import as_float, narrowed, value_at
 from sgdx.engine.settings import Settings
@@ -35,6 +35,7 @@ class Origin(NamedTuple):
 
 
 _origins: ContextVar[dict[int, Origin] | None] = ContextVar("origins", default=None)
+_AS_GIVEN = Rule(lambda step, s: step)
 
 
 def init_with_origins(optimizer: Any, params: PyTree) -> tuple[Any, dict[int, Origin]]:
@@ -107,20 +108,41 @@ class Direction(Link):
         for leaf in flow.moving:
             self._check(leaf, stored[leaf.position])
         values, after = self._scalars(flow, state)
-        function = functools.partial(
-            _advance,
-            settings.rule,
-            scalars.switches(settings.hyperparameters),
-            settings.mask is not None,
-        )
-        stage = flow.add(function, values, stored if trees else None)
+        if settings.rule.scope == "matrix":
+            self._on_matrices(flow, values, stored)
+        else:
+            flow.add(self._stage(settings.rule), values, stored if trees else None)
         after = flow.unless_skipped(after._replace(moments={}), state._replace(moments={}))
 
         def finish() -> State:
-            moments = {name: flow.join(stage.stored, name) for name in trees}
+            moments = {name: flow.join(stored, name) for name in trees}
             return after._replace(moments=settings.as_stored(moments))
 
         return finish
+
+    def _stage(self, rule: Rule) -> StageFunction:
+        switches = scalars.switches(self.settings.hyperparameters)
+        return functools.partial(_advance, rule, switches, self.settings.mask is not None)
+
+    def _on_matrices(self, flow: Flow, values: dict[str, Any], stored: Stored) -> None:
+        """Runs the rule now. Its decay is elementwise, so that waits for the write."""
+        settings, rule = self.settings, self.settings.rule
+        for leaf in flow.moving:
+            if leaf.ids is not None:
+                raise ValueError(
+                    f"rows= needs a rule that treats each element alone, but {rule.name} treats "
+                    f"{_trees.name(leaf.path)} as a matrix. If it is a table, leave it to AdamW "
+                    'with plan={its path: "adamw"}'
+                )
+        if "weight_decay" in values and not rule.takes("weight_decay"):
+            later = {name: values[name] for name in ("count", "lr", "weight_decay")}
+            values = {name: x for name, x in values.items() if name != "weight_decay"}
+        else:
+            later = {}
+        axes = {leaf.position: settings.matrix(leaf.path, leaf.x.shape) for leaf in flow.moving}
+        matrices.run(flow, self._stage(rule), values, stored, axes, rule.shapes, rule.takes("w"))
+        if later:
+            flow.add(self._stage(_AS_GIVEN), later)
 
     def _scalars(self, flow: Flow, state: State) -> tuple[dict[str, Any], State]:
         """What the rule is given at this step, and the state with its scalars moved on."""

@@ -1,7 +1,7 @@
 """A rule with all that one optimizer sets for it, and the state that those settings call for."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +15,8 @@ from sgdx.engine.plateau import Plateau
 from sgdx.engine.scalars import as_float, value_at, with_products
 from sgdx.kernel.fuse import Arrays
 from sgdx.kernel.portable import flat_index
-from sgdx.rules.rule import Rule
+from sgdx.rules.plan import Matrix
+from sgdx.rules.rule import Rule, Shape
 from sgdx.state import storage
 from sgdx.state.format import State, zeros_like
 from sgdx.state.moments import Moments, stored_moments
@@ -31,6 +32,7 @@ class Settings(NamedTuple):
         keys: the state's name for each moment that it does not hold under the rule's own.
         dtypes: the name of a type for each moment that does not follow `precision`.
         counts_each_leaf: whether `t` leaves out the steps at which a leaf had no gradient.
+        axes: for a rule of matrix scope, a function from a weight's path to its `Matrix`.
     """
 
     rule: Rule
@@ -44,6 +46,7 @@ class Settings(NamedTuple):
     keys: dict[str, str]
     dtypes: dict[str, str]
     counts_each_leaf: bool = False
+    axes: Callable[[Path], Any] | None = None
 
     @property
     def plateau(self) -> Any:
@@ -82,8 +85,24 @@ class Settings(NamedTuple):
             layout[name] = layout[name] if is_lost else jax.dtypes.canonicalize_dtype(dtype)
         return layout
 
-    def _shape(self, name: str, weight: tuple[int, ...]) -> tuple[int, ...]:
-        return tuple(self.rule.shapes[name](weight)) if name in self.rule.shapes else weight
+    def matrix(self, path: Path, weight: Shape) -> Matrix:
+        """How a rule of matrix scope reads a weight."""
+        if matrix := self.axes and self.axes(path):
+            return matrix
+        if len(weight) != 2:
+            raise ValueError(
+                f"{self.rule.name} works on matrices, but the weight at {_trees.name(path)} has "
+                f"shape {weight}; sgdx.by_plan gives such weights to another optimizer"
+            )
+        return Matrix()
+
+    def _shape(self, name: str, weight: Shape, path: Path) -> Shape:
+        own = self.rule.shapes.get(name)
+        if self.rule.scope == "leaf":
+            return tuple(own(weight)) if own else weight
+        matrix = self.matrix(path, weight)
+        stack = [weight[axis] for axis in matrix.axes(weight)[0]]
+        return (*stack, *own(matrix.shape(weight)[1:])) if own else weight
 
     def first_moments(self, w: Any, path: Path) -> Arrays:
         dtype = _trees.dtype_of(w)
@@ -91,8 +110,8 @@ class Settings(NamedTuple):
             raise TypeError(
                 f"the weight at {_trees.name(path)} is {dtype}; sgdx trains 16 bits and wider"
             )
-        shape = getattr(w, "shape", ())
-        zeros = {k: zeros_like(w, x, self._shape(k, shape)) for k, x in self.layout(dtype).items()}
+        shape, layout = getattr(w, "shape", ()), self.layout(dtype)
+        zeros = {k: zeros_like(w, x, self._shape(k, shape, path)) for k, x in layout.items()}
         return self.assigned(zeros, self.initial, path) if self.initial else zeros
 
     def assigned(self, stored: Arrays, values: Mapping[str, Any], path: Path) -> Arrays:
@@ -154,7 +173,7 @@ class Settings(NamedTuple):
                 "state's precision; 8-bit codes cannot be cast or averaged"
             )
         for name, x in stored.items():
-            if x.shape != self._shape(name, like.shape):
+            if x.shape != self._shape(name, like.shape, path):
                 raise ValueError(
                     f"the {'weight' if is_weight else 'gradient'} at {where} has shape "
                     f"{like.shape}, but its state has shape {x.shape}"

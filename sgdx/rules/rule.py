@@ -31,6 +31,8 @@ class Rule:
         iterate: `iterate(w, s, ...)` gives the point to evaluate, if that is not the weight.
         shapes: for each moment that is not shaped like its weight, a function from the weight's
             shape to its own. Such a moment is never held in fewer than 32 bits.
+        scope: with "matrix", `function` and `shapes` see one matrix at a time, with a row for each
+            input. `by_plan` finds the matrices in a model.
 
     >>> def heavy_sign(g, s, lr, b):
     ...     s.m = b.average(s.m, g)
@@ -47,6 +49,7 @@ class Rule:
     shapes: Mapping[str, Callable[[Shape], Shape]] = dataclasses.field(
         default_factory=dict, hash=False
     )
+    scope: Literal["leaf", "matrix"] = "leaf"
 
     def __post_init__(self) -> None:
         for name, kind in self.moments.items():
@@ -54,6 +57,10 @@ class Rule:
                 raise ValueError(f"moment {name!r} has kind {kind!r}; use one of {get_args(Kind)}")
         if unknown := self.shapes.keys() - self.moments.keys():
             raise ValueError(f"shapes has {sorted(unknown)}, but the moments are {[*self.moments]}")
+        if self.scope not in ("leaf", "matrix"):
+            raise ValueError(f'scope must be "leaf" or "matrix", not {self.scope!r}')
+        if self.scope == "matrix" and self.iterate:
+            raise ValueError('a rule whose scope is "matrix" cannot have an iterate')
 
     @property
     def name(self) -> str:

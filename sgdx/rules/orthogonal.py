@@ -1,0 +1,62 @@
+"""Matrix products for the matrix rules, and the iteration that makes a matrix orthogonal."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import jax.numpy as jnp
+from jax import Array
+
+# (a, b, c) for each step of X ← aX + b(XXᵀ)X + c(XXᵀ)²X.
+Coefficients: TypeAlias = Sequence[Sequence[Any]]
+
+# Amsel, Persson, Musco and Gower (2025). Singular values in [1e-3, 1] end in [0.86, 1.13].
+POLAR_EXPRESS = (
+    (8.237312490496, -23.157747414558, 16.680568411446),
+    (4.082441999065, -2.893047735333, 0.525284925698),
+    (3.926347992255, -2.854746803477, 0.531802242289),
+    (3.298218713309, -2.424541981027, 0.486320083588),
+    (2.297036943455, -1.636625581259, 0.400262845595),
+)
+# Below this many rows, saving a quarter of a symmetric product costs more than it gains.
+_HALVE_FROM = 256
+
+
+def product(*matrices: Array) -> Array:
+    """From left to right. A TPU's default precision is bfloat16, too coarse for these rules."""
+    return functools.reduce(functools.partial(jnp.matmul, precision="high"), matrices)
+
+
+def adjoint(x: Array) -> Array:
+    return x.T.conj()
+
+
+def symmetric(x: Array, y: Array) -> Array:
+    """XYᵀ when that is known to be symmetric: its lower left block is copied, not computed."""
+    if len(x) < _HALVE_FROM:
+        return product(x, adjoint(y))
+    half = len(x) // 2
+    top, corner = product(x[:half], adjoint(y)), product(x[half:], adjoint(y[half:]))
+    return jnp.block([[top], [adjoint(top[:, half:]), corner]])
+
+
+def orthogonalize(x: Array, coefficients: Coefficients) -> Array:
+    """Newton-Schulz steps, which move singular values in (0, 1] towards 1."""
+    if x.shape[0] > x.shape[1]:
+        return orthogonalize(x.T, coefficients).T
+    # The Gram form saves work on a wide matrix. Rounding gives XXᵀ negative eigenvalues, which
+    # the steps magnify, so it starts afresh after two steps and then after every three.
+    is_wide = x.shape[1] >= 1.5 * x.shape[0]
+    starts = [0, *range(2, len(coefficients), 3)] if is_wide else range(len(coefficients))
+    for start, end in zip(starts, [*starts[1:], None], strict=True):
+        x = product(_factor(symmetric(x, x), coefficients[start:end]), x)
+    return x
+
+
+def _factor(gram: Array, coefficients: Coefficients) -> Array:
+    """What some steps multiply X by. Polynomials in XXᵀ commute, so all is symmetric."""
+    (a, b, c), *rest = coefficients
+    factor = a * jnp.eye(len(gram), dtype=gram.dtype) + b * gram + c * symmetric(gram, gram)
+    if not rest:
+        return factor
+    return symmetric(factor, _factor(symmetric(symmetric(factor, gram), factor), rest))

@@ -1,0 +1,58 @@
+"""Muon and SOAP on one matrix in NumPy's float64, written without sgdx's shortcuts."""
+
+import numpy as np
+
+POLAR_EXPRESS = np.array(
+    [
+        [8.237312490496, -23.157747414558, 16.680568411446],
+        [4.082441999065, -2.893047735333, 0.525284925698],
+        [3.926347992255, -2.854746803477, 0.531802242289],
+        [3.298218713309, -2.424541981027, 0.486320083588],
+        [2.297036943455, -1.636625581259, 0.400262845595],
+    ]
+)
+
+
+def polar_express(x):
+    """The iteration as what it does to each singular value."""
+    u, sigma, vh = np.linalg.svd(x, full_matrices=False)
+    sigma = sigma / (1.01 * np.sqrt(np.sum(sigma**2)) + 1e-7)
+    for a, b, c in POLAR_EXPRESS:
+        sigma = a * sigma + b * sigma**3 + c * sigma**5
+    return (u * sigma) @ vh
+
+
+def _with_rates(grads, rates):
+    grads = list(grads)
+    return zip(grads, np.broadcast_to(rates, len(grads)), strict=True)
+
+
+def muon(w, grads, rates, momentum=0.9, nesterov=True, weight_decay=0.01):
+    m = 0
+    for g, lr in _with_rates(grads, rates):
+        m = momentum * m + (1 - momentum) * g
+        x = momentum * m + (1 - momentum) * g if nesterov else m
+        w = (1 - lr * weight_decay) * w - lr * 0.2 * max(w.shape) ** 0.5 * polar_express(x)
+    return w
+
+
+def soap(w, grads, rates, eps, every=10, nesterov=True, longest=10_000, weight_decay=0.01):
+    """Holds the momentum unrotated, so that it never has to be carried into a new basis."""
+    b1, b2, beta = 0.9, 0.99, 0.9
+    m, v = 0, np.zeros(w.shape)
+    covariances, bases = [0, 0], [np.eye(n) for n in w.shape]
+    for t, (g, lr) in enumerate(_with_rates(grads, rates), start=1):
+        for axis, x in enumerate([g, g.conj().T]):
+            covariances[axis] = beta * covariances[axis] + (1 - beta) * x @ x.conj().T
+            if (t <= 10 or t % every == 0) and w.shape[axis] <= longest:
+                s, q = covariances[axis], bases[axis]
+                order = np.argsort(-np.diag(q.conj().T @ s @ q).real, kind="stable")
+                bases[axis], v = np.linalg.qr(s @ q[:, order])[0], v.take(order, axis)
+        a, b = bases
+        m = b1 * m + (1 - b1) * g
+        v = b2 * v + (1 - b2) * abs(a.conj().T @ g @ b) ** 2
+        ahead = b1 * m / (1 - b1 ** (t + 1)) + (1 - b1) * g / (1 - b1**t)
+        mean = a.conj().T @ (ahead if nesterov else m / (1 - b1**t)) @ b
+        step = a @ (mean / (np.sqrt(v / (1 - b2**t)) + eps)) @ b.conj().T
+        w = (1 - lr * weight_decay) * w - lr * step
+    return w

@@ -1,0 +1,253 @@
+import functools
+import pickle
+import re
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from jax.sharding import AxisType, NamedSharding
+
+import sgdx
+from sgdx.rules.orthogonal import POLAR_EXPRESS, orthogonalize
+from tests import matrix_reference as reference
+from tests.common import normal, run, via_update, wide
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
+# A first covariance has low rank. Its null space holds only rounding errors, which a large ε hides,
+# and has a unique basis only if the sides of the matrix differ by at most one.
+EPS = 1e-2
+OURS = {"muon": sgdx.muon, "soap": functools.partial(sgdx.soap, eps=EPS)}
+THEIRS = {"muon": reference.muon, "soap": functools.partial(reference.soap, eps=EPS)}
+both = pytest.mark.parametrize("rule", OURS)
+
+
+def model(seed=0, steps=(), dtype="float32"):
+    shapes = {"a": (3, 4), "b": (3, 4), "embedding": (6, 4), "gain": (4,)}
+    return {k: normal((*steps, *x), seed + i, dtype) for i, (k, x) in enumerate(shapes.items())}
+
+
+def assert_close(found, expected, atol=1e-5):
+    assert jax.tree.structure(found) == jax.tree.structure(expected)
+    for x, y in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(wide(x), wide(y), atol=atol, rtol=0)
+
+
+@both
+def test_each_weight_of_a_model_follows_its_reference(rule):
+    """A stack, a convolution and an attention kernel, which all share one batch of 4 x 4."""
+    shapes = {
+        "conv": (2, 2, 4),
+        "query": (4, 2, 2),
+        "stack": (4, 2, 4),
+        "tall": (3, 2),
+        "bias": (4,),
+    }
+    plan = {"conv": sgdx.Matrix((0, 1), 2), "query": sgdx.Matrix(0, (1, 2))}
+    plan["stack"] = sgdx.Matrix(2, 0)
+    w = {name: normal(shape, i) for i, (name, shape) in enumerate(shapes.items())}
+    g = {name: normal((23, *shape), 9 + i) for i, (name, shape) in enumerate(shapes.items())}
+    state, found = run(OURS[rule](0.1, plan=plan), w, g)
+
+    def expected(name, view):
+        return THEIRS[rule](view(wide(w[name])), map(view, wide(g[name])), 0.1)
+
+    views = [("conv", lambda x: x.reshape(4, 4)), ("query", lambda x: x.reshape(4, 4))]
+    views += [("stack", lambda x: x[:, 0].T), ("stack", lambda x: x[:, 1].T), ("tall", lambda x: x)]
+    for name, view in views:
+        assert_close(view(found[name]), expected(name, view), 2e-4)
+    adamw = optax.adamw(0.1, 0.9, 0.99, EPS if rule == "soap" else 1e-8, weight_decay=0.01)
+    assert_close(found["bias"], run(adamw, w["bias"], g["bias"])[1])
+    assert (state.count, state.learning_rate) == (23, np.float32(0.1))
+
+
+@pytest.mark.parametrize(
+    ("rule", "ours", "theirs", "dtype"),
+    [
+        ("muon", {"nesterov": False, "momentum": 0.7}, {"nesterov": False, "momentum": 0.7}, "D"),
+        ("soap", {"nesterov": False, "refresh_every": 3}, {"nesterov": False, "every": 3}, "D"),
+        ("soap", {"longest_side": 4}, {"longest": 4}, "d"),
+    ],
+)
+def test_the_options_in_double_precision(rule, ours, theirs, dtype):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(17, 4, 5)) + (1j * rng.normal(size=(17, 4, 5)) if dtype == "D" else 0)
+    with jax.enable_x64():
+        found = run(OURS[rule](0.1, **ours), jnp.asarray(x[0]), jnp.asarray(x[1:]))[1]
+    assert_close(np.asarray(found), THEIRS[rule](x[0], x[1:], 0.1, **theirs), 1e-9)
+
+
+@pytest.mark.parametrize("shape", [(5, 5), (40, 7), (257, 257), (256, 600)])
+def test_every_form_of_the_iteration_is_the_polynomial(shape):
+    rng = np.random.default_rng(0)
+    u, _, vh = np.linalg.svd(rng.normal(size=shape), full_matrices=False)
+    ranks = np.arange(len(vh))
+    iterate = jax.jit(lambda x: orthogonalize(x / (1.01 * jnp.linalg.norm(x)), POLAR_EXPRESS))
+    for sigma in np.ones(len(vh)), np.geomspace(1, 1e-6, len(vh)), 1.0 * (ranks == 0):
+        x = (u * sigma) @ vh
+        error = wide(iterate(x.astype("f"))) - reference.polar_express(x)
+        assert np.linalg.norm(error, 2) < 2e-3
+
+
+@both
+def test_a_chain_with_accumulation_equals_its_parts(rule):
+    schedule = optax.linear_schedule(0.1, 0.01, 4)
+    mask, factors = {name: name == "a" for name in model()}, dict.fromkeys(model(), 1.0)
+    opt = OURS[rule](schedule, weight_decay=0.5, mask=mask, multipliers=factors | {"b": 2.0})
+    ours = sgdx.MultiSteps(sgdx.chain(sgdx.clip_by_global_norm(1.0), opt), 2)
+    w, g = model(), model(10, (7,))
+    found = run(ours, w, g)[1]
+
+    means = jax.tree.map(lambda x: wide(x)[:6].reshape(3, 2, *x.shape[1:]).mean(1), g)
+    norms = np.sqrt(sum((x**2).reshape(3, -1).sum(1) for x in means.values()))
+    for name, factor, decay in ("a", 1, 0.5), ("b", 2, 0):
+        rates = factor * np.array([0.1, 0.0775, 0.055])
+        clipped = means[name] / norms[:, None, None]
+        assert_close(
+            found[name], THEIRS[rule](wide(w[name]), clipped, rates, weight_decay=decay), 1e-4
+        )
+
+
+@both
+def test_update_in_an_optax_chain_equals_step_and_a_nan_is_skipped(rule):
+    w, g = model(), model(10, (4,))
+    spoilt = g | {"a": g["a"].at[1, 0, 0].set(jnp.nan)}
+    opt = sgdx.apply_if_finite(OURS[rule](0.1), 3)
+    found = run(opt, w, spoilt, step=via_update(optax.chain(opt)), state=(opt.init(w),))[1]
+    assert_close(
+        found, run(OURS[rule](0.1), w, jax.tree.map(lambda x: x[np.r_[0, 2, 3]], g))[1], 1e-4
+    )
+
+
+@both
+def test_bfloat16_loses_no_small_step(rule):
+    """Each step is a fortieth of the spacing of the weights, or less."""
+    w, g = jnp.full((24, 24), 1.5), normal((300, 24, 24)) + 2 * normal((1, 24, 24), 1)
+    opt = OURS[rule](2e-4)
+    exact = wide(run(opt, w, g)[1]) - 1.5
+    state, narrow = run(opt, w.astype("bfloat16"), g.astype("bfloat16"))
+    assert np.vdot(wide(narrow) - 1.5, exact) / np.vdot(exact, exact) == pytest.approx(1, abs=0.1)
+    moments = state.inner_states["matrices"].inner_state.moments
+    assert all(x.dtype == ("bfloat16" if k in "mv" else "float32") for k, x in moments.items())
+
+
+@both
+def test_a_state_is_saved_and_converted_to_eight_bits(rule, tmp_path):
+    w, g, opt = model(), model(10, (3,)), OURS[rule](0.01)
+    state, w = run(opt, w, g)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "state", state)
+        checkpointer.wait_until_finished()
+        assert_close(checkpointer.restore(tmp_path / "state", opt.init(w)), state, 0)
+    small = OURS[rule](0.01, state_precision="8bit")
+    converted = sgdx.convert_state(state, small, w)
+    assert converted.inner_states["matrices"].inner_state.moments["m"]["a"].dtype == "bfloat16"
+    assert [*converted.inner_states["others"].inner_state.moments] == ["m_v_codes"]
+    assert_close(run(small, w, g, converted)[1], run(opt, w, g, state)[1], 5e-3)
+    assert pickle.loads(pickle.dumps(opt)) == opt == OURS[rule](0.01)
+
+
+def test_rows_of_a_table_but_not_of_a_matrix():
+    w, g, opt, ids = model(), model(10), sgdx.muon(0.1, weight_decay=None), jnp.array([4, 1])
+    picked = g | {"embedding": g["embedding"][:2]}
+    dense = g | {"embedding": jnp.zeros((6, 4)).at[ids].set(picked["embedding"])}
+    found = opt.step(picked, opt.init(w), w, rows={"embedding": ids})[1]
+    assert_close(found, opt.step(dense, opt.init(w), w)[1])
+    with pytest.raises(ValueError, match=r"rows= needs.*'a'.*plan="):
+        opt.step(g | {"a": g["a"][:2]}, opt.init(w), w, rows={"a": ids})
+
+
+@both
+def test_zero_and_missing_gradients_leave_the_weights(rule):
+    w, opt = model(), OURS[rule](0.1, weight_decay=None)
+    zeros = jax.tree.map(jnp.zeros_like, w)
+    assert_close(opt.step(zeros | {"a": None}, opt.init(w), w)[1], w, 0)
+
+
+def test_an_equinox_model_learns_under_injected_hyperparameters():
+    net, x = eqx.nn.MLP(3, 2, 8, 2, key=jax.random.key(0)), normal((16, 3))
+    opt = optax.inject_hyperparams(sgdx.soap)(0.02)
+
+    @eqx.filter_jit
+    def step(net, state):
+        loss, grads = eqx.filter_value_and_grad(
+            lambda f: jnp.mean((jax.vmap(f)(x) - x[:, :2]) ** 2)
+        )(net)
+        updates, state = opt.update(grads, state, eqx.filter(net, eqx.is_array))
+        return eqx.apply_updates(net, updates), state, loss
+
+    with jax.numpy_dtype_promotion("standard"):
+        net, state, first = step(net, opt.init(eqx.filter(net, eqx.is_array)))
+        for _ in range(30):
+            net, state, last = step(net, state)
+    assert last < first / 10
+
+
+def test_runs_under_vmap():
+    w, g, rates = model(), model(10, (2,)), jnp.array([0.1, 0.3])
+    found = jax.vmap(lambda rate: run(OURS["soap"](rate), w["a"], g["a"])[1])(rates)
+    assert_close(found[1], reference.soap(wide(w["a"]), wide(g["a"]), 0.3, EPS), 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("rule", "kind"),
+    [("muon", AxisType.Auto), ("soap", AxisType.Auto), ("soap", AxisType.Explicit)],
+)
+def test_a_mesh_shares_out_the_matrices_and_keeps_the_shardings(rule, kind):
+    mesh = jax.make_mesh((4, 2), ("data", "model"), (kind, kind))
+    w, g = ({name: normal((8, 12), i + j) for i, name in enumerate("uvwxyz")} for j in (0, 9))
+    opt = OURS[rule](0.1)
+    expected = opt.step(g, opt.init(w), w)[1]
+    sharding = NamedSharding(mesh, jax.P("data", "model"))
+    w, g = jax.device_put((w, g), sharding)
+    state = opt.init(w)
+    compiled = jax.jit(opt.step).lower(g, state, w).compile()
+    state, w = compiled(g, state, w)
+    assert_close(w, expected, 1e-4)
+    moments = state.inner_states["matrices"].inner_state.moments
+    assert all(x.sharding.is_equivalent_to(sharding, 2) for x in (w["u"], moments["m"]["u"]))
+    products = re.findall(r"f32\[([\d,]+)\]\S* dot\(", compiled.as_text())
+    assert products
+    # A device that did more than one matrix would have a batch in its products.
+    assert all(np.prod([*map(int, x.split(","))]) <= 12 * 12 for x in products)
+
+
+def test_a_users_rule_has_moments_of_its_own_shape_for_each_matrix():
+    def by_column(g, s, lr, w):
+        s.total = s.total + jnp.sum(g * g, axis=0)
+        return -lr * (g + w) / jnp.sqrt(s.total)[None]
+
+    rule = sgdx.Rule(
+        by_column, {"total": "square"}, shapes={"total": lambda s: s[1:]}, scope="matrix"
+    )
+    w, g = normal((3, 2, 5)), normal((3, 2, 5), 1)
+    alone = sgdx.from_rule(rule, 0.5)
+    opt = sgdx.by_plan(alone, optax.set_to_zero(), {"*": sgdx.Matrix(2, 0)})
+    state, found = opt.step(g, opt.init(w), w)
+    total = np.sum(wide(g) ** 2, axis=2)
+    assert_close(state.inner_states["matrices"].inner_state.moments["total"], total.T)
+    assert_close(found, wide(w) - 0.5 * wide(g + w) / np.sqrt(total)[..., None])
+    with pytest.raises(ValueError, match=r"works on matrices.*by_plan"):
+        alone.init(w)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: sgdx.soap(0.1, refresh_every=0), "refresh_every must be"),
+        (lambda: sgdx.soap(0.1, longest_side=jnp.array(3)), "static_args"),
+        (lambda: sgdx.muon(0.1, adam_b2=1.0), "adam_b2 must be"),
+        (lambda: sgdx.muon(0.1, plan="adamw"), "plan must map"),
+        (lambda: sgdx.muon(0.1).init(jnp.ones((2, 3, 4))), "nothing beside it tells"),
+        (lambda: sgdx.by_plan(sgdx.adam(), sgdx.adam()), "scope="),
+        (lambda: sgdx.Rule(print, scope="row"), "scope must be"),
+        (lambda: sgdx.muon(0.1).update(model(), sgdx.muon(0.1).init(model())), "needs the weights"),
+    ],
+)
+def test_a_mistake_is_explained(make, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        make()
