@@ -6,7 +6,7 @@ something needs their result, and then run as one pass.
 
 import copy
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -16,7 +16,7 @@ import optax
 from jax import Array
 
 from sgdx import _trees
-from sgdx._trees import PyTree
+from sgdx._trees import Path, PyTree
 from sgdx.engine import leaf as passes
 from sgdx.engine.leaf import Ending, Leaf, Stage, StageFunction, Stored
 from sgdx.engine.scalars import narrowed
@@ -166,14 +166,18 @@ class Flow:
                 leaf.x = jnp.zeros_like(leaf.given, leaf.dtype)
                 leaf.ids, leaf.when, leaf.is_zeroed = None, self.when, False
 
-    def write(self, ending: Ending) -> list[Array | None]:
-        """Run all that is left: each leaf's new weight or update, or None if it has not moved."""
+    def write(self, ending: Ending, unrounded: Collection[Path] = ()) -> list[Array | None]:
+        """Run all that is left: each leaf's new weight or update, or None if it has not moved.
+
+        The updates of the `unrounded` leaves are for a later link of optax's chain to round.
+        """
         late = []
         for leaf in self.leaves:
             for watcher in leaf.watchers:
                 is_in_step = leaf.x is not None and watcher.when is leaf.when
                 leaf.stages.append(watcher) if is_in_step else late.append((watcher, leaf))
-        passes.run(self.moving, ending, self.seeds)
+        passes.run([x for x in self.moving if x.path in unrounded], "direction", self.seeds)
+        passes.run([x for x in self.moving if x.path not in unrounded], ending, self.seeds)
         for watcher in dict.fromkeys(watcher for watcher, _ in late):
             leaves = [_after(leaf, watcher, ending) for own, leaf in late if own is watcher]
             passes.run(leaves, "nothing", self.seeds)

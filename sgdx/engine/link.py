@@ -11,7 +11,7 @@ import optax
 
 from sgdx import _trees
 from sgdx._trees import Frame, Path, PyTree, Static
-from sgdx.engine import counting, inputs
+from sgdx.engine import counting, guard, inputs
 from sgdx.engine.flow import Flow
 from sgdx.engine.leaf import Ending
 from sgdx.engine.rows import ids_by_leaf
@@ -72,6 +72,11 @@ class Link(optax.GradientTransformationExtraArgs):
         """Whether its updates are steps to add to the weights, not directions for another link."""
         return False
 
+    @property
+    def only_watches(self) -> bool:
+        """Whether it hands on the updates as they came."""
+        return False
+
     def like_weights(self, state: Any) -> PyTree:
         """A tree in the state that tells the weights' structure, if there is one."""
         return None
@@ -109,12 +114,13 @@ class Link(optax.GradientTransformationExtraArgs):
         return self.evaluate(counting.detach(state)[0], params)
 
     def _init(self, params: PyTree) -> Any:
-        dtypes = (getattr(w, "dtype", None) for w in jax.tree.leaves(params))
-        self._has_seen_16_bits |= any(map(_trees.is_16_bit, dtypes))
+        self._has_seen_16_bits |= any(map(_trees.is_16_bit, guard.weight_types(params)))
         state = self.start(params)
         return counting.with_counter(state) if self.rounds else state
 
     def _update(self, grads: PyTree, state: Any, params: PyTree, keywords: dict[str, Any]) -> Any:
+        if guard.is_probing.value:
+            return grads if self.only_watches else guard.stand_in(grads, self.rounds), state
         if keywords.pop("rows", None) is not None:
             raise ValueError(
                 "rows= works with opt.step only, since an update is as large as its table. "
@@ -125,7 +131,12 @@ class Link(optax.GradientTransformationExtraArgs):
                 "rounding a 16-bit update needs the weights: call update(grads, state, params)"
             )
         ending: Ending = "update" if self.rounds else "direction"
-        return self._advance(grads, state, params, None, keywords, ending)[::-1]
+        unrounded: frozenset[Path] = frozenset()
+        stack = guard.callers()
+        if stack and (self.rounds or any(isinstance(x, State) for x in records(state))):
+            has_16_bits = functools.partial(self._has_16_bit_weights, grads, state)
+            unrounded = guard.rounded_later(stack, grads, params, has_16_bits)
+        return self._advance(grads, state, params, None, keywords, ending, unrounded)[::-1]
 
     def _has_16_bit_weights(self, grads: PyTree, state: Any) -> bool:
         known = [x.narrowest for x in records(state) if isinstance(x, State)]
@@ -135,7 +146,14 @@ class Link(optax.GradientTransformationExtraArgs):
         return is_narrow or (not known and self._has_seen_16_bits)
 
     def _advance(
-        self, grads: PyTree, state: Any, params: PyTree, rows: PyTree, keywords: Any, ending: Ending
+        self,
+        grads: PyTree,
+        state: Any,
+        params: PyTree,
+        rows: PyTree,
+        keywords: Any,
+        ending: Ending,
+        unrounded: frozenset[Path] = frozenset(),
     ) -> tuple[Any, PyTree]:
         if isinstance(params, State):
             raise TypeError(
@@ -155,7 +173,7 @@ class Link(optax.GradientTransformationExtraArgs):
         }
         frame, numbers = Frame.of((params, keywords))
         compile_step = _compiled.__wrapped__ if functions and passes_on else _compiled
-        step = compile_step(own_frame, frame, treedef, ending)
+        step = compile_step(own_frame, frame, treedef, ending, unrounded)
         state, outputs = step(own_numbers, numbers, used, state, ids)
         for i, x in enumerate(leaves):
             if outputs[i] is None and ending == "weight":
@@ -226,7 +244,9 @@ def _traceable(keyword: Any) -> Any:
 
 # Bounded, since an optimizer with a newly made schedule is a new key each time.
 @functools.lru_cache(maxsize=32)
-def _compiled(own_frame: Frame, frame: Frame, treedef: Any, ending: Ending) -> Any:
+def _compiled(
+    own_frame: Frame, frame: Frame, treedef: Any, ending: Ending, unrounded: frozenset[Path]
+) -> Any:
     @jax.jit
     def sgdx_step(own_numbers: Any, numbers: Any, grads: Any, state: Any, ids: Any) -> Any:
         link: Link = _closed(own_frame.fill(own_numbers))
@@ -235,7 +255,7 @@ def _compiled(own_frame: Frame, frame: Frame, treedef: Any, ending: Ending) -> A
         flow = Flow(treedef, leaves, params, keywords, counting.noise_key(state))
         own_state, restore_counter = counting.detach(state)
         finish = link.apply(flow, own_state)
-        outputs = flow.write(ending)
+        outputs = flow.write(ending, unrounded)
         return restore_counter(finish()), outputs
 
     return sgdx_step

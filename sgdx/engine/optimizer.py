@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from sgdx import _checks, _trees
 from sgdx._trees import PyTree, promoted
-from sgdx.engine import matrices, scalars
+from sgdx.engine import guard, matrices, scalars
 from sgdx.engine.flow import Flow
 from sgdx.engine.leaf import Leaf, StageFunction, Stored
 from sgdx.engine.link import Finish, Link
@@ -78,7 +78,7 @@ class Direction(Link):
         _checks.check_numbers(
             _checks.NON_NEGATIVE, **{} if rate is None else {"learning_rate": rate}
         )
-        dtypes = [_trees.dtype_of(w) for w in leaves if _trees.is_trainable(w)]
+        dtypes = guard.weight_types(params)
         state = (IterateState if settings.rule.iterate else State)(
             count=count,
             moments=settings.as_stored(moments),

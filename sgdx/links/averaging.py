@@ -29,6 +29,10 @@ class AverageWeights(Link):
 
     settings: Any
 
+    @property
+    def only_watches(self) -> bool:
+        return True
+
     def start(self, params: PyTree) -> AverageState:
         def copy(w: Any) -> Array | None:
             if isinstance(w, jax.ShapeDtypeStruct):

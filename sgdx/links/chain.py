@@ -17,6 +17,10 @@ class Chain(Link):
     def rounds(self) -> bool:
         return any(link.rounds for link in self.settings)
 
+    @property
+    def only_watches(self) -> bool:
+        return all(link.only_watches for link in self.settings)
+
     def start(self, params: PyTree) -> tuple[Any, ...]:
         frozen = self.frozen(params) if any(map(_is_average, self.settings)) else ()
         moving = _trees.without(params, frozen)

@@ -1,0 +1,224 @@
+"""With 16-bit weights, each wrapper of optax around an sgdx link is right or refused."""
+
+import inspect
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from optax import contrib
+
+import sgdx
+from tests.common import normal, repeat, via_update, wide
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
+# An eighth of the spacing of bfloat16 above 1, so that rounding to the nearest loses every step.
+RATE = 2.0**-10
+SGD, ROUND, SCALE = sgdx.sgd(RATE), sgdx.round_stochastically(), optax.scale(0.3)
+A, B = {"a": True, "b": False}, {"a": False, "b": True}
+
+
+@pytest.fixture(autouse=True)
+def standard_promotion():
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
+
+
+def weights(a=jnp.bfloat16, b=jnp.bfloat16):
+    return {"a": jnp.full((40, 40), 1.5, a), "b": jnp.full((40, 40), 1.5, b)}
+
+
+def trace(opt, params, **keywords):
+    return jax.eval_shape(lambda w: opt.update(w, opt.init(w), w, **keywords), params)
+
+
+def distances(opt, params, wrap=lambda w: w):
+    grads = jax.tree.map(jnp.ones_like, params)
+    found = jax.jit(lambda w: repeat(opt, w, grads, 120, via_update(opt))[1])(wrap(params))
+    return np.array([1.5 - wide(x).mean() for x in jax.tree.leaves(found)])
+
+
+def assert_travels_as_in_float32(opt, params):
+    exact = distances(opt, weights(jnp.float32, jnp.float32))
+    assert abs(exact).max() > 0.01
+    assert_allclose(distances(opt, params), exact, rtol=0.04, atol=1e-6)
+
+
+def logger():
+    def update(updates, state, params=None):
+        return updates, optax.tree.norm(updates).astype(float)
+
+    return optax.GradientTransformation(lambda _: jnp.zeros(()), update)
+
+
+def jitted(opt):
+    return optax.GradientTransformation(opt.init, jax.jit(opt.update))
+
+
+def always(step):
+    return step >= 0
+
+
+def injected(factory, *arguments):
+    return optax.inject_hyperparams(factory, hyperparam_dtype=jnp.float32)(*arguments)
+
+
+def schedule_free(opt, **options):
+    return contrib.schedule_free(opt, RATE, **options)
+
+
+def galore():
+    return contrib.scale_by_galore(2, base_optimizer=sgdx.scale_by_adam())
+
+
+# Each row nests several wrappers, since compiling is what takes the time.
+RIGHT = {
+    "last in nested chains": optax.chain(
+        optax.clip(2.0), optax.named_chain(("s", SCALE), ("o", optax.chain(SGD)))
+    ),
+    "MultiSteps, apply_if_finite, inject_hyperparams": optax.MultiSteps(
+        optax.apply_if_finite(injected(sgdx.sgd, RATE), 3), 2, accumulator_dtype=jnp.bfloat16
+    ),
+    "conditionals, split_real_and_imaginary, flatten": optax.conditionally_mask(
+        optax.conditionally_transform(contrib.split_real_and_imaginary(optax.flatten(SGD)), always),
+        always,
+    ),
+    "harmless followers": optax.chain(
+        optax.masked(SGD, A),
+        optax.with_extra_args_support(optax.identity()),
+        optax.zero_nans(),
+        logger(),
+        optax.keep_params_nonnegative(),
+        optax.masked(optax.chain(SCALE, SGD), B),
+        sgdx.average_weights(0.9),
+    ),
+    "frozen": optax.chain(
+        optax.selective_transform(SGD, freeze_mask=B), optax.apply_if_finite(optax.freeze(B), 1)
+    ),
+    "rounded in an outer chain": optax.chain(
+        optax.partition({"a": optax.chain(SGD, SCALE), "b": SGD}, {"a": "a", "b": "b"}),
+        jitted(ROUND),
+    ),
+    "a direction": optax.chain(sgdx.scale_by_adam(), optax.scale(-RATE), ROUND),
+    "sam": contrib.sam(SGD, optax.chain(contrib.normalize(), sgdx.sgd(0.05))),
+    "schedule_free with a float32 z": optax.chain(schedule_free(SGD, state_dtype=float), ROUND),
+    "sgdx.chain": sgdx.chain(optax.chain(SGD, SCALE)),
+    "schedule_free in sgdx.chain": sgdx.chain(schedule_free(SGD)),
+}
+
+
+@pytest.mark.parametrize("name", RIGHT)
+def test_right(name):
+    assert_travels_as_in_float32(RIGHT[name], weights())
+
+
+def test_flatten_with_mixed_types_is_right_once_something_rounds():
+    for opt in (sgdx.chain(optax.flatten(SGD)), optax.chain(optax.flatten(SGD), ROUND)):
+        assert_allclose(distances(opt, weights(b=jnp.float32)), 120 * RATE, rtol=0.04)
+
+
+def test_lookahead_is_right_with_the_advised_rounding():
+    opt, synced = optax.lookahead(SGD, 2, 0.3), optax.LookaheadParams.init_synced
+    w = synced(weights())
+    with pytest.raises(ValueError, match=r"optax.lookahead\(...\), sgdx.round_stochastically"):
+        jax.eval_shape(opt.update, w.fast, opt.init(w), w)
+    found = distances(optax.chain(opt, ROUND), weights(), synced)
+    assert_allclose(found, 0.3 * 120 * RATE, rtol=0.04)
+    inner = optax.chain(optax.lookahead(optax.chain(SGD, SCALE), 2, 0.3), ROUND)
+    with pytest.raises(ValueError, match=r"sgdx.chain in place"):
+        jax.eval_shape(inner.update, w.fast, inner.init(w), w)
+
+
+SCALED = optax.chain(SGD, SCALE)
+REFUSED = {
+    "scale": SCALED,
+    "schedule": optax.chain(sgdx.adam(), optax.scale_by_schedule(lambda _: 0.3)),
+    "optax's plateau": optax.chain(SGD, contrib.reduce_on_plateau()),
+    "our plateau": optax.chain(SGD, sgdx.schedules.on_plateau(1.0), SCALE),
+    "decay": optax.chain(SGD, optax.add_decayed_weights(-0.1)),
+    "clip": optax.chain(SGD, optax.clip(1e-3)),
+    "our clip": optax.chain(SGD, sgdx.clip_by_global_norm(1.0)),
+    "ema": optax.chain(SGD, optax.ema(0.9)),
+    "apply_every": optax.chain(SGD, optax.apply_every(2)),
+    "direction": optax.chain(sgdx.scale_by_adam(), optax.scale_by_learning_rate(1e-3)),
+    "chained direction": optax.chain(sgdx.chain(sgdx.scale_by_adam()), SCALE),
+    "after rounding": optax.chain(optax.sgd(1.0), ROUND, SCALE),
+    "one leaf scaled": optax.chain(SGD, optax.masked(SCALE, B)),
+    "one leaf rounded": optax.chain(SCALED, optax.masked(ROUND, A)),
+    "sometimes scaled": optax.chain(SGD, optax.conditionally_transform(SCALE, always)),
+    "sometimes rounded": optax.chain(SCALED, optax.conditionally_transform(ROUND, always)),
+    "outer chain": optax.chain(optax.masked(optax.chain(optax.clip(1.0), SGD), A), SCALE),
+    "under MultiSteps": optax.MultiSteps(SCALED, 2),
+    "after MultiSteps": optax.chain(optax.MultiSteps(SGD, 2), SCALE),
+    "after flatten": optax.chain(optax.flatten(SGD), optax.masked(SCALE, B)),
+    "injected": injected(lambda rate: optax.chain(sgdx.sgd(rate), SCALE), 0.1),
+    "named_chain": optax.named_chain(("o", SGD), ("s", SCALE)),
+    "schedule_free": schedule_free(sgdx.adam()),
+    "schedule_free, rounded": optax.chain(schedule_free(SGD), ROUND),
+    "schedule_free, float32 z": schedule_free(SGD, state_dtype=float),
+    "mechanize": contrib.mechanize(SGD),
+    "mechanize, rounded": optax.chain(contrib.mechanize(SGD), ROUND),
+    "galore": contrib.galore(RATE, 2, base_optimizer=sgdx.scale_by_adam()),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_refused(name):
+    with pytest.raises(ValueError, match=r"lose the small steps of 16-bit weights.*sgdx\.chain"):
+        trace(REFUSED[name], weights(), value=jnp.ones(()))
+
+
+@pytest.mark.parametrize("opt", [SGD, sgdx.chain(optax.sgd(1.0)), injected(sgdx.sgd, 1.0)])
+def test_flatten_is_refused_if_it_hides_16_bit_weights(opt):
+    with pytest.raises(ValueError, match="flatten would lose"):
+        trace(optax.flatten(opt), weights(b=jnp.float32))
+
+
+def test_refused_outside_jit_in_float16_and_without_the_weights():
+    w = weights(jnp.float16, jnp.float32)
+    with pytest.raises(ValueError, match=r"at 'a'.*Write sgdx.chain in place of optax.chain"):
+        SCALED.update(w, SCALED.init(w), w)
+    opt = REFUSED["direction"]
+    with pytest.raises(ValueError, match=r"Write sgdx.chain"):
+        opt.update(weights(jnp.float32, jnp.float32), opt.init(w))
+
+
+@pytest.mark.parametrize(
+    ("opt", "b"),
+    [
+        (optax.chain(SGD, optax.masked(SCALE, B)), jnp.float32),
+        (optax.chain(optax.masked(SGD, A), optax.masked(optax.sgd(0.1), B)), jnp.bfloat16),
+        (optax.chain(sgdx.clip_by_global_norm(1.0), optax.sgd(0.1)), jnp.bfloat16),
+        (optax.chain(galore(), optax.scale(-RATE), ROUND), jnp.bfloat16),
+        (optax.chain(optax.monitor({"step": SGD}), optax.sgd(0.1)), jnp.bfloat16),
+    ],
+    ids=["float32 leaf", "optax's leaf", "no steps of ours", "galore", "monitor"],
+)
+def test_what_loses_no_step_of_ours_is_let_through(opt, b):
+    assert trace(opt, weights(b=b))[0]["a"].dtype == jnp.bfloat16
+
+
+def test_a_link_does_not_quantize_the_gradient_of_a_later_optimizer():
+    seen = optax.snapshot("seen", lambda updates: updates)
+    opt = optax.chain(sgdx.chain(optax.scale(2.0**-12)), seen, optax.masked(SGD, A))
+    w, g = weights(), {name: normal((40, 40), dtype=jnp.bfloat16) for name in "ab"}
+    found = optax.tree.get(jax.jit(opt.update)(g, opt.init(w), w)[1], "seen")
+    assert_array_equal(wide(found["a"]), wide(g["a"]) * 2.0**-12)
+    assert set(abs(wide(found["b"])).ravel()) == {0, 2.0**-7}
+
+
+def test_every_wrapper_of_optax_is_tested_here():
+    source = inspect.getsource(inspect.getmodule(trace))
+    functions = [x for m in (optax, contrib) for _, x in inspect.getmembers(m, inspect.isfunction)]
+    wrappers = {
+        x.__name__
+        for x in functions
+        for parameter in inspect.signature(x).parameters.values()
+        if "GradientTransformation" in str(parameter.annotation)
+    }
+    # The first is a deprecated name of inject_hyperparams; the others wrap a Hessian's estimator.
+    wrappers -= {"inject_stateful_hyperparams", "sophia", "scale_by_sophia"}
+    assert len(wrappers) > 15 and not {name for name in wrappers if name not in source}
