@@ -219,6 +219,6 @@ def test_every_wrapper_of_optax_is_tested_here():
         for parameter in inspect.signature(x).parameters.values()
         if "GradientTransformation" in str(parameter.annotation)
     }
-    # The first is a deprecated name of inject_hyperparams; the others wrap a Hessian's estimator.
-    wrappers -= {"inject_stateful_hyperparams", "sophia", "scale_by_sophia"}
+    # A deprecated name of inject_hyperparams, and those that take a line search or an estimator.
+    wrappers -= {"inject_stateful_hyperparams", "lbfgs", "sophia", "scale_by_sophia"}
     assert len(wrappers) > 15 and not {name for name in wrappers if name not in source}
