@@ -221,7 +221,7 @@ def test_the_schedules_that_the_docs_pair_with_keras():
 
 COMPLEX = jnp.ones(2, complex)
 REFUSED = {
-    "optax.clip_by_global_norm": lambda: ports.keras.Adam(global_clipnorm=1.0),
+    "optax.scale": lambda: ports.keras.Adam(loss_scale_factor=2.0),
     "no argument lr": lambda: ports.keras.Adam(lr=1.0),
     "no argument learning_rate": lambda: ports.torch.Adam(learning_rate=1.0),
     r"betas\[1\] must be": lambda: ports.torch.Adam(betas=(0.9, 1.0)),

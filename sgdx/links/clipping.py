@@ -1,8 +1,9 @@
-"""`clip_by_global_norm`: one pass to measure, and a factor for the pass that follows."""
+"""Clipping. A norm takes one pass to measure, and gives a factor for the pass that follows."""
 
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import optax
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -10,8 +11,9 @@ from sgdx import _checks
 from sgdx._trees import PyTree
 from sgdx.engine.flow import Flow
 from sgdx.engine.link import Finish, Link
-from sgdx.engine.scalars import as_float
-from sgdx.rules.rule import sqrt
+from sgdx.engine.scalars import as_float, narrowed
+from sgdx.rules.rule import sqrt, square
+from sgdx.state.rounding import Noise
 
 
 class ClipState(NamedTuple):
@@ -27,10 +29,43 @@ class ClipByGlobalNorm(Link):
         return ClipState(jnp.zeros(()))
 
     def apply(self, flow: Flow, state: ClipState) -> Finish:
-        norm, limit = sqrt(flow.sum_of_squares()), as_float(self.settings)
-        is_within = norm <= limit
-        flow.scale(jnp.where(is_within, 1, limit / jnp.where(is_within, 1, norm)))
+        norm = sqrt(flow.sum_of_squares())
+        flow.scale(_factor(norm, as_float(self.settings)))
         return lambda: flow.unless_skipped(ClipState(norm), state)
+
+
+class ClipByLeafNorm(Link):
+    """Keras's `clipnorm`."""
+
+    def start(self, params: PyTree) -> optax.EmptyState:
+        return optax.EmptyState()
+
+    def apply(self, flow: Flow, state: optax.EmptyState) -> Finish:
+        flow.require_whole("clipnorm")
+        sums = [as_float(0 if x is None else square(x).sum()) for x in flow.updates()]
+        flow.scale(_factor(sqrt(flow.by_leaf(sums)), as_float(self.settings)))
+        return lambda: state
+
+
+class ClipByValue(Link):
+    """Keras's `clipvalue`."""
+
+    def start(self, params: PyTree) -> optax.EmptyState:
+        return optax.EmptyState()
+
+    def apply(self, flow: Flow, state: optax.EmptyState) -> Finish:
+        flow.add(_clipped, as_float(self.settings))
+        return lambda: state
+
+
+def _factor(norm: Array, limit: Array) -> Array:
+    is_within = norm <= limit
+    return jnp.where(is_within, 1, limit / jnp.where(is_within, 1, norm))
+
+
+def _clipped(g: Array, w: Any, stored: Any, limit: Array, noise: Noise) -> tuple[Array, Any]:
+    limit = narrowed(limit, g.dtype)
+    return jnp.clip(g, -limit, limit), stored
 
 
 def clip_by_global_norm(max_norm: ArrayLike) -> Link:

@@ -1,15 +1,27 @@
 """Keras 3's optimizers. `weight_decay` is decoupled in all of them, as in Keras.
 
->>> opt = SGD(learning_rate=0.25, momentum=0.9)
+Clipping, `use_ema` and `gradient_accumulation_steps` make the optimizer an `sgdx.chain`, with a
+chain's state. `eval_params` gives the average, which Keras's `fit` leaves in the model at its end.
+
+>>> opt = SGD(learning_rate=0.25, momentum=0.9, clipvalue=1.0)
 >>> print(opt.step(2.0, opt.init(1.0), 1.0)[1])
-0.5
+0.75
 """
 
 from typing import Any, Unpack
 
-from sgdx import _checks
-from sgdx.engine.optimizer import Optimizer
-from sgdx.engine.scalars import Hyperparameter
+import jax.numpy as jnp
+from jax import Array
+from jax.tree_util import Partial
+from jax.typing import ArrayLike
+
+from sgdx import _checks, _trees
+from sgdx.engine.link import Link
+from sgdx.engine.scalars import Hyperparameter, Schedule
+from sgdx.links.accumulation import MultiSteps
+from sgdx.links.averaging import average_weights
+from sgdx.links.chain import chain
+from sgdx.links.clipping import ClipByGlobalNorm, ClipByLeafNorm, ClipByValue
 from sgdx.rules import arithmetic, variants
 from sgdx.rules.factory import Extras, LearningRate
 from sgdx.rules.rule import Rule
@@ -17,35 +29,79 @@ from sgdx.schedules import nadam_momentum
 
 __all__ = ["SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "Lion", "Nadam", "RMSprop"]
 
-# Keras's arguments that are not part of a rule: each one's default, and what does its job in JAX.
-_ELSEWHERE = {
-    "clipnorm": (None, "a clip of each gradient before the step"),
-    "clipvalue": (None, "optax.clip in a chain"),
-    "global_clipnorm": (None, "optax.clip_by_global_norm in a chain"),
-    "use_ema": (False, "optax.ema on the weights"),
-    "ema_momentum": (0.99, "optax.ema on the weights"),
-    "ema_overwrite_frequency": (None, "optax.ema on the weights"),
-    "loss_scale_factor": (None, "optax.scale in a chain"),
-    "gradient_accumulation_steps": (None, "optax.MultiSteps"),
+_CLIPS = {"clipnorm": ClipByLeafNorm, "clipvalue": ClipByValue, "global_clipnorm": ClipByGlobalNorm}
+_UNSUPPORTED = {
+    "ema_overwrite_frequency": "set params = opt.eval_params(state, params) at those steps",
+    "loss_scale_factor": "put optax.scale(1 / factor) before the optimizer in sgdx.chain",
 }
 
 
 class Options(Extras, total=False):
-    """`name` is only a label in Keras too."""
+    """The arguments that all of Keras's optimizers have.
 
+    Attributes:
+        clipnorm: the limit on the norm of each weight's gradient.
+        clipvalue: the limit on each element of the gradients.
+        global_clipnorm: the limit on the norm of all the gradients together.
+        use_ema: whether to keep a moving average of the weights, for `eval_params`.
+        ema_momentum: its decay, by default 0.99.
+        ema_overwrite_frequency: must be None.
+        loss_scale_factor: must be None.
+        gradient_accumulation_steps: how many gradients are averaged for each step. As in Keras,
+            the average of the weights and a schedule of rates move on with every gradient.
+        name: only a label, in Keras too.
+    """
+
+    clipnorm: ArrayLike | None
+    clipvalue: ArrayLike | None
+    global_clipnorm: ArrayLike | None
+    use_ema: bool
+    ema_momentum: ArrayLike
+    ema_overwrite_frequency: None
+    loss_scale_factor: None
+    gradient_accumulation_steps: int | None
     name: str | None
 
 
 def _port(
     rule: Rule, learning_rate: Any, weight_decay: Any, options: Options, **hyperparameters: Any
-) -> Optimizer:
-    for name, value in options.items():
-        if name in _ELSEWHERE and value != _ELSEWHERE[name][0]:
-            raise ValueError(f"{name} is not supported here; use {_ELSEWHERE[name][1]}")
-        if name not in _ELSEWHERE and name not in Options.__annotations__:
+) -> Link:
+    # `optax.inject_hyperparams` hands `**options` back as one keyword of that name.
+    given: dict[str, Any] = dict(options)
+    given |= given.pop("options", {})
+    for name, value in given.items():
+        if name not in Options.__annotations__:
             raise TypeError(f"Keras's optimizer has no argument {name}")
-    extras: dict[str, Any] = {k: v for k, v in options.items() if k in Extras.__annotations__}
-    return variants.ported(rule, learning_rate, weight_decay, **extras, **hyperparameters)
+        if name in _UNSUPPORTED and value is not None:
+            raise ValueError(f"{name} is not supported here; {_UNSUPPORTED[name]}")
+    every = given.get("gradient_accumulation_steps") or 1
+    _checks.check_numbers(_checks.COUNTING, gradient_accumulation_steps=every)
+    if every > 1 and _trees.is_function(learning_rate):
+        learning_rate = Partial(_at_last_gradient, learning_rate, every)
+    extras = {k: v for k, v in given.items() if k in Extras.__annotations__}
+    link: Link = variants.ported(rule, learning_rate, weight_decay, **extras, **hyperparameters)
+    clips = {name: given[name] for name in _CLIPS if not variants.is_zero(given.get(name))}
+    if len(clips) > 1:
+        raise ValueError(f"give only one of {' and '.join(clips)}, as in Keras")
+    _checks.check_numbers(_checks.LIMIT, **clips)
+    for name, limit in clips.items():
+        link = chain(_CLIPS[name](limit), link)
+    if every > 1:
+        link = MultiSteps(link, every)
+    if given.get("use_ema"):
+        decay = given.get("ema_momentum", 0.99)
+        _checks.check_numbers(_checks.DECAY, ema_momentum=decay)
+        link = chain(link, average_weights(Partial(_after_first_step, decay, every)))
+    return link
+
+
+def _at_last_gradient(schedule: Schedule, every: int, count: Array) -> Array:
+    return schedule((count + 1) * every - 1)
+
+
+def _after_first_step(decay: ArrayLike, every: int, count: Array) -> Array:
+    """Keras's average starts from the weights as the first step leaves them."""
+    return jnp.where(count < every, 0, decay)
 
 
 def _betas(beta_1: Any, beta_2: Any) -> dict[str, Any]:
@@ -59,7 +115,7 @@ def SGD(
     nesterov: bool = False,
     weight_decay: Hyperparameter | None = None,
     **options: Unpack[Options],
-) -> Optimizer:
+) -> Link:
     """The rule of `sgdx.sgd`, `sgdx.momentum` or `sgdx.nesterov`."""
     if variants.is_zero(momentum):
         return _port(arithmetic.SGD, learning_rate, weight_decay, options)
@@ -73,7 +129,7 @@ def Adagrad(
     epsilon: Hyperparameter = 1e-7,
     weight_decay: Hyperparameter | None = None,
     **options: Unpack[Options],
-) -> Optimizer:
+) -> Link:
     """The rule of `sgdx.adagrad`, with G starting at `initial_accumulator_value`."""
     initial = {"G": initial_accumulator_value}
     return _port(
@@ -87,7 +143,7 @@ def Adadelta(
     epsilon: Hyperparameter = 1e-7,
     weight_decay: Hyperparameter | None = None,
     **options: Unpack[Options],
-) -> Optimizer:
+) -> Link:
     """The rule of `sgdx.adadelta`."""
     return _port(arithmetic.ADADELTA, learning_rate, weight_decay, options, rho=rho, eps=epsilon)
 
@@ -100,7 +156,7 @@ def RMSprop(
     centered: bool = False,
     weight_decay: Hyperparameter | None = None,
     **options: Unpack[Options],
-) -> Optimizer:
+) -> Link:
     """v ← momentum·v + ηg / √(E + ε);  θ ← θ − v. If centred, E is the variance of g."""
     _checks.check_hyperparameters(_checks.FRACTION if centered else _checks.DECAY, rho=rho)
     rule, own = variants.rmsprop(rho, epsilon, momentum, centered)
@@ -115,7 +171,7 @@ def Adam(
     amsgrad: bool = False,
     weight_decay: Hyperparameter | None = None,
     **options: Unpack[Options],
-) -> Optimizer:
+) -> Link:
     """θ ← θ − η √(1 − β₂ᵗ) m̂ / (√v + ε). AMSGrad puts the maximum of v so far in its place."""
     rule, own = variants.adam(amsgrad, eps_uncorrected=True)
     return _port(
@@ -131,7 +187,7 @@ def AdamW(
     epsilon: Hyperparameter = 1e-7,
     amsgrad: bool = False,
     **options: Unpack[Options],
-) -> Optimizer:
+) -> Link:
     """`Adam`, and θ ← θ − η·weight_decay·θ."""
     return Adam(learning_rate, beta_1, beta_2, epsilon, amsgrad, weight_decay, **options)
 
@@ -143,7 +199,7 @@ def Adamax(
     epsilon: Hyperparameter = 1e-7,
     weight_decay: Hyperparameter | None = None,
     **options: Unpack[Options],
-) -> Optimizer:
+) -> Link:
     """The rule of `sgdx.adamax`."""
     own = _betas(beta_1, beta_2) | {"eps": epsilon}
     return _port(arithmetic.ADAMAX, learning_rate, weight_decay, options, **own)
@@ -156,7 +212,7 @@ def Nadam(
     epsilon: Hyperparameter = 1e-7,
     weight_decay: Hyperparameter | None = None,
     **options: Unpack[Options],
-) -> Optimizer:
+) -> Link:
     """The rule of `sgdx.nadam` with ψ = 1, but m ← β₁m + (1 − β₁)g."""
     own = _betas(beta_1, beta_2) | {"eps": epsilon, "mu": nadam_momentum(beta_1, 1.0)}
     return _port(variants.STEADY_NADAM, learning_rate, weight_decay, options, **own)
@@ -168,6 +224,6 @@ def Lion(
     beta_2: Hyperparameter = 0.99,
     weight_decay: Hyperparameter | None = None,
     **options: Unpack[Options],
-) -> Optimizer:
+) -> Link:
     """The rule of `sgdx.lion`."""
     return _port(arithmetic.LION, learning_rate, weight_decay, options, **_betas(beta_1, beta_2))
