@@ -1,6 +1,7 @@
 """Gradients of embedding tables by rows, from an unchanged model."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -72,7 +73,7 @@ def row_value_and_grad(
     def value_and_grad(params: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, tuple[Any, Any]]:
         leaves, treedef = _trees.flatten(params)
         names = _table_names(tables, params)
-        weights = {i: jnp.asarray(x) for i, x in enumerate(leaves) if _trees.is_trainable(x)}
+        weights = _weights(params)
 
         def loss_and_aux(weights: dict[int, Array]) -> tuple[Any, Any]:
             traced = treedef.unflatten([weights.get(i, x) for i, x in enumerate(leaves)])
@@ -86,6 +87,20 @@ def row_value_and_grad(
         return (value, aux) if has_aux else value, (grads, rows)
 
     return value_and_grad
+
+
+def _weights(params: Any) -> dict[int, Array]:
+    """The leaves to differentiate, by position. In Equinox, a Python float is a setting."""
+    module = getattr(sys.modules.get("equinox"), "Module", ())
+
+    def without_settings(x: Any) -> Any:
+        if not isinstance(x, module):
+            return x
+        return jax.tree.map(lambda leaf: leaf if hasattr(leaf, "dtype") else None, x)
+
+    kept = jax.tree.map(without_settings, params, is_leaf=lambda x: isinstance(x, module))
+    leaves = enumerate(_trees.flatten(kept)[0])
+    return {i: jnp.asarray(x) for i, x in leaves if _trees.is_trainable(x)}
 
 
 def _table_names(tables: Any, params: Any) -> dict[int, str]:
