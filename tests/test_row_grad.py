@@ -159,9 +159,19 @@ def test_nnx(transform):
     assert len(*assert_matches_dense(loss, params, {"embedding": True}, IDS)) == 12
 
 
+def test_ids_may_name_an_nnx_param_and_not_its_value():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    params, rows = nnx.State({"embedding": nnx.Param(PARAMS["table"])}), {"embedding": IDS}
+    picked, opt = sgdx.gather_rows(params, rows), sgdx.sgd(1.0)
+    assert_allclose(picked["embedding"][...], PARAMS["table"][IDS])
+    _, new = opt.step(picked, opt.init(params), params, rows=rows)
+    assert_allclose(new["embedding"][...], PARAMS["table"].at[IDS].add(-PARAMS["table"][IDS]))
+
+
 def test_equinox_with_leaves_that_are_not_weights():
     eqx = pytest.importorskip("equinox")
-    model = eqx.nn.Sequential([eqx.nn.Embedding(weight=PARAMS["table"]), eqx.nn.Lambda(jnp.tanh)])
+    embed = eqx.nn.Embedding(weight=PARAMS["table"])
+    model = eqx.nn.Sequential([embed, eqx.nn.Lambda(jnp.tanh), eqx.nn.Dropout(0.5, inference=True)])
 
     def loss(model, ids, *, how):
         return getattr(jnp, how)(jax.vmap(model)(ids))
@@ -170,6 +180,7 @@ def test_equinox_with_leaves_that_are_not_weights():
         return eqx.tree_at(lambda m: m[0].weight, jax.tree.map(lambda _: False, model), True)
 
     grads, rows = sgdx.row_grad(loss, tables)(model, IDS[0], how="sum")
+    assert grads[2].p is None
     opt = sgdx.adagrad(0.1)
     found = opt.step(grads, opt.init(model), model, rows=rows)[1]
     wanted = opt.step(eqx.filter_grad(loss)(model, IDS[0], how="sum"), opt.init(model), model)[1]

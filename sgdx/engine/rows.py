@@ -18,6 +18,9 @@ def gather_rows(params: Any, rows: Any) -> Any:
     The gradient with respect to the result has one row per id, as `step(..., rows=rows)` takes
     it. An id outside the table, such as a padding id of −1, gives a row of zeros.
 
+    The loss must use these rows as they are. For a model that does its own lookups, such as Flax's
+    `Embed`, use `row_grad`.
+
     >>> params = {"table": jnp.arange(6.0).reshape(3, 2), "bias": jnp.zeros(2)}
     >>> gather_rows(params, {"table": jnp.array([2, -1])})["table"].tolist()
     [[4.0, 5.0], [0.0, 0.0]]
@@ -37,7 +40,8 @@ def ids_by_leaf(rows: Any, leaves: Sequence[Any], treedef: Any) -> list[Any]:
     given = _trees.by_path(rows)
     found = []
     for path, table in zip(_trees.paths(treedef), leaves, strict=True):
-        ids = given.pop(path, None)
+        # Flax boxes an array as the `value` of a Param, and users name the box.
+        ids = given.pop(path[:-1] if path[-1:] == ("value",) and path not in given else path, None)
         found.append(None if ids is None else _checked(ids, table, _trees.name(path)))
     for path, ids in given.items():
         if ids is not None:
