@@ -9,13 +9,14 @@ import jax
 import optax
 
 from experiments import results
-from experiments.benchmark import contenders, fitting, interfaces, steps
+from experiments.benchmark import contenders, fitting, interfaces, skip_gram, steps
 
 SECTIONS = {
     "rules": steps.rules,
     "trees": steps.trees,
     "compile": steps.compiling,
     "rows": interfaces.rows,
+    "skip-gram": skip_gram.skip_gram,
     "eager": interfaces.eager,
     "fit": fitting.fit,
     "iterator": fitting.iterator,
