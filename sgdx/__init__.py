@@ -24,6 +24,7 @@ from sgdx.rules.directions import (
     scale_by_rmsprop,
 )
 from sgdx.rules.factory import from_rule
+from sgdx.rules.layerwise_optimizers import adafactor, lamb, lars
 from sgdx.rules.matrix_optimizers import muon, soap
 from sgdx.rules.optimizers import (
     adadelta,
@@ -43,6 +44,7 @@ from sgdx.rules.optimizers import (
 )
 from sgdx.rules.plan import Matrix, plan
 from sgdx.rules.rule import Decay, Rule, sqrt, square
+from sgdx.rules.schedule_free import schedule_free_adamw
 from sgdx.state.convert import convert_state
 from sgdx.state.format import State
 from sgdx.training.fit import fit
@@ -64,6 +66,7 @@ __all__ = [
     "State",
     "SweepResult",
     "adadelta",
+    "adafactor",
     "adagrad",
     "adam",
     "adamax",
@@ -78,6 +81,8 @@ __all__ = [
     "fit",
     "from_rule",
     "gather_rows",
+    "lamb",
+    "lars",
     "lion",
     "momentum",
     "muon",
@@ -101,6 +106,7 @@ __all__ = [
     "scale_by_nadam",
     "scale_by_radam",
     "scale_by_rmsprop",
+    "schedule_free_adamw",
     "schedules",
     "sgd",
     "soap",

@@ -19,6 +19,7 @@ class Range(NamedTuple):
 
 FINITE = Range("finite", math.isfinite)
 NON_NEGATIVE = Range("finite and at least 0", lambda x: 0 <= x < math.inf)
+NON_POSITIVE = Range("finite and at most 0", lambda x: -math.inf < x <= 0)
 LIMIT = Range("at least 0", lambda x: x >= 0)
 POSITIVE = Range("finite and above 0", lambda x: 0 < x < math.inf)
 DECAY = Range("at least 0 and below 1", lambda x: 0 <= x < 1)

@@ -20,6 +20,7 @@ from sgdx._trees import Path, PyTree
 from sgdx.engine import leaf as passes
 from sgdx.engine.leaf import Ending, Leaf, Stage, StageFunction, Stored
 from sgdx.engine.scalars import narrowed
+from sgdx.rules.rule import sqrt
 from sgdx.state.rounding import Noise, salts
 
 
@@ -143,6 +144,13 @@ class Flow:
             arrays = [leaf.x for leaf in self.moving]
             self._sums[key] = passes.sum_of_squares(self.moving, self.seeds), arrays
         return self._sums[key][0]
+
+    def norms(self, *trials: Stage) -> Array:
+        """Each update's norm, as the scalar of a stage. `trials` run first, and store nothing."""
+        self._settle(leaf for leaf in self.moving if not self._is_repeatable(leaf))
+        leaves = [dataclasses.replace(x, stages=[*x.stages, *trials]) for x in self.moving]
+        sums, zero = passes.sums_by_leaf(leaves, self.seeds), jnp.zeros(())
+        return sqrt(self.by_leaf([sums.get(x.position, zero) for x in self.leaves] or [zero]))
 
     def updates(self) -> list[Array | None]:
         """The updates so far, in float32 or wider."""

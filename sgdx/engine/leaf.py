@@ -109,6 +109,15 @@ def sum_of_squares(leaves: Sequence[Leaf], seeds: Any) -> Array:
     return functools.reduce(jnp.add, sums) if sums else jnp.zeros(())
 
 
+def sums_by_leaf(leaves: Sequence[Leaf], seeds: Any) -> dict[int, Array]:
+    """Each leaf's own sum of squares, by its position."""
+    return {
+        leaf.position: fused.total({leaf.position: leaf.arrays()}).astype(float)
+        for fused, group in _passes(leaves, "sum", seeds)
+        for leaf in group
+    }
+
+
 def _passes(leaves: Sequence[Leaf], ending: Ending, seeds: Any) -> Iterator[tuple[Fused, Any]]:
     """The leaves in groups that differ only in shape, each with its pass."""
     groups = defaultdict(list)

@@ -1,9 +1,9 @@
 """`Optimizer`: the link that runs a rule."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +13,12 @@ from jax import Array, lax
 
 from sgdx import _checks, _trees
 from sgdx._trees import PyTree, promoted
-from sgdx.engine import guard, matrices, scalars
+from sgdx.engine import guard, matrices, norms, scalars
 from sgdx.engine.flow import Flow
 from sgdx.engine.leaf import Leaf, StageFunction, Stored
 from sgdx.engine.link import Finish, Link
 from sgdx.engine.scalars import as_float, narrowed, value_at
-from sgdx.engine.settings import Settings
+from sgdx.engine.settings import Settings, mask_by_leaf
 from sgdx.kernel.fuse import Arrays
 from sgdx.rules.rule import Rule, call
 from sgdx.state.format import IterateState, State
@@ -55,6 +55,7 @@ class Direction(Link):
     """A rule's direction alone, for the middle of a chain. `moments` reads its state."""
 
     settings: Settings
+    tallies: ClassVar[tuple[str, ...]] = ()
 
     def changed(self, **settings: Any) -> Self:
         return type(self)(self.settings._replace(**settings))
@@ -88,6 +89,7 @@ class Direction(Link):
             plateau=plateau,
             narrowest=jnp.zeros((), next(filter(_trees.is_16_bit, dtypes), jnp.float32)),
             missed=jnp.zeros(own, jnp.int32) if own else None,
+            tallies={name: jnp.zeros(()) for name in self.tallies} or None,
         )
         if (origins := _origins.get()) is not None:
             origins[id(state)] = Origin(state, settings, params)
@@ -110,6 +112,9 @@ class Direction(Link):
         values, after = self._scalars(flow, state)
         if settings.rule.scope == "matrix":
             self._on_matrices(flow, values, stored)
+        elif settings.rule.takes("norm_of") and not settings.rule.shapes:
+            flow.require_whole(settings.rule.name)
+            flow.add(*norms.measured(flow, self._stage(settings.rule), values, stored), stored)
         else:
             flow.add(self._stage(settings.rule), values, stored if trees else None)
         after = flow.unless_skipped(after._replace(moments={}), state._replace(moments={}))
@@ -169,8 +174,10 @@ class Direction(Link):
         if settings.weight_decay is not None:
             decay = value_at(settings.weight_decay, count, "weight_decay")
             if settings.mask is not None:
-                decay = jnp.where(flow.by_leaf(settings.mask_by_leaf(flow.params)), decay, 0)
+                decay = jnp.where(flow.by_leaf(mask_by_leaf(settings.mask, flow.params)), decay, 0)
             values["weight_decay"] = decay
+        for name, mask in (settings.masks or {}).items():
+            values[name] = as_float(flow.by_leaf(mask_by_leaf(mask, flow.params)))
         count = optax.safe_increment(count)
         return values, state._replace(
             count=count, log_products=log_products, last_rate=rate, plateau=plateau
@@ -182,9 +189,8 @@ class Direction(Link):
             if rule.moments and not stored:
                 leaf.x = None
                 return
-            if settings.weight_decay is not None or (
-                rule.takes("w") and not rule.takes("weight_decay")
-            ):
+            only_decays = rule.takes("weight_decay") and not rule.takes("norm_of")
+            if settings.weight_decay is not None or (rule.takes("w") and not only_decays):
                 reason = rule.name if settings.weight_decay is None else "weight_decay"
                 raise ValueError(f"{reason} needs the weights: call update(grads, state, params)")
             floats = [x.dtype for x in stored.values() if _trees.is_trainable(x)]
@@ -243,11 +249,14 @@ def _advance(
     stored: Arrays,
     values: Any,
     noise: Noise,
+    norm_of: Callable[[Array], Array] = norms.in_place,
 ) -> tuple[Array, Arrays]:
     """The stage of an optimizer: the rule on one leaf, and the decoupled weight decay."""
     s = Moments(rule, stored, g.dtype, (noise, values["count"]))
     values = narrowed({"weight_decay": None} | values, g.dtype)
-    step = call(rule.function, _limited(g, rule, stored), s, w=w, **values, **switches)
+    step = call(
+        rule.function, _limited(g, rule, stored), s, w=w, norm_of=norm_of, **values, **switches
+    )
     step = jnp.broadcast_to(step, g.shape).astype(g.dtype)
     decay = values["weight_decay"]
     if decay is not None and not rule.takes("weight_decay"):

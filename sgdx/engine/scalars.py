@@ -17,7 +17,7 @@ Schedule: TypeAlias = Callable[[Any], Any]
 Hyperparameter: TypeAlias = ArrayLike | Schedule
 
 # The parameters of a rule that the engine fills in.
-_FILLED = ("lr", "t", "w", "weight_decay")
+_FILLED = ("lr", "t", "w", "weight_decay", "norm_of")
 
 
 class Held(NamedTuple):

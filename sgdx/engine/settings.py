@@ -1,5 +1,6 @@
 """A rule with all that one optimizer sets for it, and the state that those settings call for."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -33,6 +34,7 @@ class Settings(NamedTuple):
         dtypes: the name of a type for each moment that does not follow `precision`.
         counts_each_leaf: whether `t` leaves out the steps at which a leaf had no gradient.
         axes: for a rule of matrix scope, a function from a weight's path to its `Matrix`.
+        masks: parameters of the rule that are 1 or 0 for each leaf, each in the forms of `mask`.
     """
 
     rule: Rule
@@ -47,6 +49,7 @@ class Settings(NamedTuple):
     dtypes: dict[str, str]
     counts_each_leaf: bool = False
     axes: Callable[[Path], Any] | None = None
+    masks: dict[str, PyTree] | None = None
 
     @property
     def plateau(self) -> Any:
@@ -67,19 +70,14 @@ class Settings(NamedTuple):
         check_multipliers(dict(zip(_trees.by_path(params), found, strict=True)))
         return jnp.stack([as_float(0 if x is None else x) for x in found] or [0.0])
 
-    def mask_by_leaf(self, params: PyTree) -> Array:
-        found = _trees.setting_by_leaf(self.mask, params, "mask")
-        for path, x in zip(_trees.by_path(params), found, strict=True):
-            is_bool = x is None or np.result_type(x).kind == "b" or (type(x) is int and x in (0, 1))
-            if not is_bool:
-                raise TypeError(
-                    f"mask must be True or False at {_trees.name(path)}, not a number; "
-                    "for a decay of its own, give a group its own optimizer with sgdx.partition"
-                )
-        return jnp.array([False if x is None else x for x in found] or [False], bool)
-
-    def layout(self, weight: np.dtype) -> dict[str, np.dtype]:
+    def layout(self, weight: np.dtype, shape: Shape | None = None) -> dict[str, np.dtype]:
         layout = storage.layout(self.rule, self.precision, weight)
+        for name, own in self.rule.shapes.items():
+            if shape is not None and self.rule.scope == "leaf" and own(shape) is None:
+                alone = dataclasses.replace(
+                    self.rule, moments={name: self.rule.moments[name]}, shapes={}
+                )
+                layout |= storage.layout(alone, self.precision, weight)
         for name, dtype in self.dtypes.items():
             is_lost = weight.kind == "c" and jnp.dtype(dtype).kind != "c"
             layout[name] = layout[name] if is_lost else jax.dtypes.canonicalize_dtype(dtype)
@@ -99,10 +97,14 @@ class Settings(NamedTuple):
     def _shape(self, name: str, weight: Shape, path: Path) -> Shape:
         own = self.rule.shapes.get(name)
         if self.rule.scope == "leaf":
-            return tuple(own(weight)) if own else weight
+            shape = own(weight) if own else None
+            return weight if shape is None else tuple(shape)
         matrix = self.matrix(path, weight)
         stack = [weight[axis] for axis in matrix.axes(weight)[0]]
-        return (*stack, *own(matrix.shape(weight)[1:])) if own else weight
+        shape = own(matrix.shape(weight)[1:]) if own else None
+        if own and shape is None:
+            raise ValueError(f'with scope="matrix", shapes must give {name} a shape, not None')
+        return weight if shape is None else (*stack, *shape)
 
     def first_moments(self, w: Any, path: Path) -> Arrays:
         dtype = _trees.dtype_of(w)
@@ -110,7 +112,8 @@ class Settings(NamedTuple):
             raise TypeError(
                 f"the weight at {_trees.name(path)} is {dtype}; sgdx trains 16 bits and wider"
             )
-        shape, layout = getattr(w, "shape", ()), self.layout(dtype)
+        shape = getattr(w, "shape", ())
+        layout = self.layout(dtype, shape)
         zeros = {k: zeros_like(w, x, self._shape(k, shape, path)) for k, x in layout.items()}
         return self.assigned(zeros, self.initial, path) if self.initial else zeros
 
@@ -165,7 +168,8 @@ class Settings(NamedTuple):
             and all(map(_trees.is_trainable, stored.values()))
         )
         weights = [like.dtype] if is_weight else map(np.dtype, "fdFD")
-        if not is_sound or (self.precision != "auto" and found not in map(self.layout, weights)):
+        layouts = (self.layout(weight, like.shape) for weight in weights)
+        if not is_sound or (self.precision != "auto" and found not in layouts):
             held = {name: dtype.name for name, dtype in found.items()} or "nothing"
             raise ValueError(
                 f"the state holds {held} for {where}, "
@@ -185,6 +189,18 @@ class Settings(NamedTuple):
                 )
 
 
+def mask_by_leaf(mask: PyTree, params: PyTree) -> Array:
+    found = _trees.setting_by_leaf(mask, params, "mask")
+    for path, x in zip(_trees.by_path(params), found, strict=True):
+        is_bool = x is None or np.result_type(x).kind == "b" or (type(x) is int and x in (0, 1))
+        if not is_bool:
+            raise TypeError(
+                f"mask must be True or False at {_trees.name(path)}, not a number; "
+                "for a decay of its own, give a group its own optimizer with sgdx.partition"
+            )
+    return jnp.array([False if x is None else x for x in found] or [False], bool)
+
+
 def check_multipliers(by_path: Mapping[Path, Any]) -> None:
     rates = {f"the rate at {_trees.name(path)}": x for path, x in by_path.items() if x is not None}
     _checks.check_numbers(_checks.NON_NEGATIVE, **rates)
@@ -194,7 +210,7 @@ def check_multipliers(by_path: Mapping[Path, Any]) -> None:
 def _assigned(rule: Rule, stored: Arrays, values: Mapping[str, Array], salt: Array) -> Arrays:
     if not stored:
         return stored
-    like = next((x for name, x in stored.items() if name not in rule.shapes), jnp.zeros(()))
+    like = next((x for x in stored.values() if x.dtype.itemsize == 2), jnp.zeros(()))
     floats = [x.dtype for x in (*stored.values(), *values.values()) if _trees.is_trainable(x)]
     noise = Noise(flat_index(like.shape), salt, jnp.uint32(0), jnp.zeros(()))
     s = Moments(rule, stored, _trees.promoted(jnp.float32, *floats), (noise, jnp.int32(0)))

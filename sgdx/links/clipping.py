@@ -12,7 +12,7 @@ from sgdx._trees import PyTree
 from sgdx.engine.flow import Flow
 from sgdx.engine.link import Finish, Link
 from sgdx.engine.scalars import as_float, narrowed
-from sgdx.rules.rule import sqrt, square
+from sgdx.rules.rule import sqrt
 from sgdx.state.rounding import Noise
 
 
@@ -41,9 +41,7 @@ class ClipByLeafNorm(Link):
         return optax.EmptyState()
 
     def apply(self, flow: Flow, state: optax.EmptyState) -> Finish:
-        flow.require_whole("clipnorm")
-        sums = [as_float(0 if x is None else square(x).sum()) for x in flow.updates()]
-        flow.scale(_factor(sqrt(flow.by_leaf(sums)), as_float(self.settings)))
+        flow.scale(_factor(flow.norms(), as_float(self.settings)))
         return lambda: state
 
 

@@ -22,12 +22,24 @@ from sgdx.links.accumulation import MultiSteps
 from sgdx.links.averaging import average_weights
 from sgdx.links.chain import chain
 from sgdx.links.clipping import ClipByGlobalNorm, ClipByLeafNorm, ClipByValue
-from sgdx.rules import arithmetic, variants
+from sgdx.rules import arithmetic, layerwise, variants
 from sgdx.rules.factory import Extras, LearningRate
 from sgdx.rules.rule import Rule
 from sgdx.schedules import nadam_momentum
 
-__all__ = ["SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "Lion", "Nadam", "RMSprop"]
+__all__ = [
+    "SGD",
+    "Adadelta",
+    "Adafactor",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "Lamb",
+    "Lion",
+    "Nadam",
+    "RMSprop",
+]
 
 _CLIPS = {"clipnorm": ClipByLeafNorm, "clipvalue": ClipByValue, "global_clipnorm": ClipByGlobalNorm}
 _UNSUPPORTED = {
@@ -227,3 +239,37 @@ def Lion(
 ) -> Link:
     """The rule of `sgdx.lion`."""
     return _port(arithmetic.LION, learning_rate, weight_decay, options, **_betas(beta_1, beta_2))
+
+
+def Lamb(
+    learning_rate: LearningRate = 1e-3,
+    beta_1: Hyperparameter = 0.9,
+    beta_2: Hyperparameter = 0.999,
+    epsilon: Hyperparameter = 1e-7,
+    weight_decay: Hyperparameter | None = None,
+    **options: Unpack[Options],
+) -> Link:
+    """The rule of `sgdx.lamb`, but the weight decays first, apart from the trust ratio."""
+    own = _betas(beta_1, beta_2) | {"eps": epsilon}
+    return _port(layerwise.KERAS_LAMB, learning_rate, weight_decay, options, **own)
+
+
+def Adafactor(
+    learning_rate: LearningRate = 1e-3,
+    beta_2_decay: Hyperparameter = -0.8,
+    epsilon_1: Hyperparameter = 1e-30,
+    epsilon_2: Hyperparameter = 1e-3,
+    clip_threshold: Hyperparameter = 1.0,
+    relative_step: bool = True,
+    weight_decay: Hyperparameter | None = None,
+    **options: Unpack[Options],
+) -> Link:
+    """The rule of `sgdx.adafactor`, on the last two axes of every matrix, at a rate min(η, 1/√t).
+
+    As in Keras, that limit holds whatever `relative_step` says.
+    """
+    _checks.check_hyperparameters(_checks.NON_POSITIVE, beta_2_decay=beta_2_decay)
+    _checks.check_hyperparameters(_checks.POSITIVE, clip_threshold=clip_threshold)
+    own = {"beta_2_decay": beta_2_decay, "clip_threshold": clip_threshold}
+    own |= {"epsilon_1": epsilon_1, "epsilon_2": epsilon_2}
+    return _port(layerwise.KERAS_ADAFACTOR, learning_rate, weight_decay, options, **own)

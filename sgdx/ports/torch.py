@@ -15,13 +15,24 @@ from jax import Array
 from sgdx import _checks
 from sgdx.engine.optimizer import Optimizer
 from sgdx.engine.scalars import Hyperparameter
-from sgdx.rules import arithmetic, variants
+from sgdx.rules import arithmetic, layerwise, variants
 from sgdx.rules.factory import Extras, LearningRate
 from sgdx.rules.rule import Rule
 from sgdx.rules.variants import is_zero
 from sgdx.schedules import nadam_momentum
 
-__all__ = ["SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop"]
+__all__ = [
+    "SGD",
+    "Adadelta",
+    "Adafactor",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "NAdam",
+    "RAdam",
+    "RMSprop",
+]
 
 Betas = tuple[Hyperparameter, Hyperparameter]
 
@@ -202,3 +213,25 @@ def RAdam(
     own = _split(betas) | {"eps": eps, "eps_root": 0.0, "threshold": 5.0}
     own |= {"eps_uncorrected": True, "nesterov": False}
     return _port(variants.RADAM, lr, weight_decay, options, decoupled_weight_decay, **own)
+
+
+def Adafactor(
+    lr: LearningRate = 1e-2,
+    beta2_decay: Hyperparameter = -0.8,
+    eps: tuple[Hyperparameter | None, Hyperparameter] = (None, 1e-3),
+    d: Hyperparameter = 1.0,
+    weight_decay: Hyperparameter = 0.0,
+    **options: Unpack[Options],
+) -> Optimizer:
+    """The rule of `sgdx.adafactor`, on the last two axes of every matrix, at a rate min(lr, 1/√t).
+
+    `eps` holds the floors of √v and of the weight's rms. The first is by default the precision of
+    the arithmetic, which is float32's for 16-bit weights. The weight decay is decoupled.
+    """
+    if not isinstance(eps, tuple | list) or len(eps) != 2:
+        raise ValueError(f"eps must be a pair, not {eps!r}")
+    _checks.check_hyperparameters(_checks.NON_POSITIVE, beta2_decay=beta2_decay)
+    _checks.check_hyperparameters(_checks.POSITIVE, d=d)
+    own: dict[str, Any] = {"beta2_decay": beta2_decay, "d": d, "eps2": eps[1]}
+    own |= {} if eps[0] is None else {"eps1": eps[0]}
+    return _port(layerwise.TORCH_ADAFACTOR, lr, weight_decay, options, decoupled=True, **own)

@@ -11,6 +11,11 @@ from jax import Array
 from sgdx.rules.rule import Decay, Rule, sqrt, square
 
 
+def with_decay(x: Array, w: Any, weight_decay: Any) -> Array:
+    """x + λw. A weight that does not decay may be infinite, as in an attention mask."""
+    return x if weight_decay is None else jnp.where(weight_decay == 0, x, x + weight_decay * w)
+
+
 def sgd(g: Array, s: Any, lr: Array) -> Array:
     return -lr * g
 

@@ -22,7 +22,8 @@ class Rule:
             returns the step to add to the weight. Further parameters are hyperparameters, but for
             `t` (the step, from 1, as a float) and `w` (the weight), which are filled in. A
             function that takes `weight_decay` is given it, and applies it itself. It sees a whole
-            leaf, so it may take norms.
+            leaf, so it may mix elements. One that takes `norm_of` is given a function for the
+            Euclidean norm, with which it runs as fast as if it were elementwise.
         moments: each moment's name and kind, which decides how it is stored. A "square" is a sum
             or mean of squares; a "peak" is a running maximum; a "mean" is an average of gradients
             that stays within 100 times the root of the square (or the peak) declared after it;
@@ -30,7 +31,8 @@ class Rule:
         decays: the hyperparameters in [0, 1) that `function` receives as a `Decay`.
         iterate: `iterate(w, s, ...)` gives the point to evaluate, if that is not the weight.
         shapes: for each moment that is not shaped like its weight, a function from the weight's
-            shape to its own. Such a moment is never held in fewer than 32 bits.
+            shape to its own. Such a moment is never held in fewer than 32 bits, but for the leaves
+            for which the function gives None: there it is shaped and held like any other.
         scope: with "matrix", `function` and `shapes` see one matrix at a time, with a row for each
             input. `by_plan` finds the matrices in a model.
 
@@ -46,7 +48,7 @@ class Rule:
     moments: Mapping[str, Kind] = dataclasses.field(default_factory=dict, hash=False)
     decays: tuple[str, ...] = ()
     iterate: Callable[..., Array] | None = None
-    shapes: Mapping[str, Callable[[Shape], Shape]] = dataclasses.field(
+    shapes: Mapping[str, Callable[[Shape], Shape | None]] = dataclasses.field(
         default_factory=dict, hash=False
     )
     scope: Literal["leaf", "matrix"] = "leaf"

@@ -30,6 +30,7 @@ class State(NamedTuple):
         plateau: what `schedules.on_plateau` has seen.
         narrowest: a zero of the narrowest weight's type, for `update` to tell if it must round.
         missed: for torch's optimizers, the steps at which each leaf had no gradient.
+        tallies: scalars that the rule keeps for the whole model, such as Schedule-Free's.
     """
 
     count: Array  # type: ignore[assignment]
@@ -39,6 +40,7 @@ class State(NamedTuple):
     plateau: PlateauState | None
     narrowest: Array
     missed: Array | None
+    tallies: dict[str, Array] | None = None
 
     @property
     def learning_rate(self) -> Array | None:

@@ -14,7 +14,8 @@ from sgdx._trees import Path, PyTree
 from sgdx.engine import scalars
 from sgdx.engine.optimizer import Origin, decoded
 from sgdx.engine.settings import Settings
-from sgdx.rules import arithmetic
+from sgdx.rules import arithmetic, layerwise
+from sgdx.rules.schedule_free import SCHEDULE_FREE
 from sgdx.state import format_1
 from sgdx.state.format import PlateauState, State
 from sgdx.state.storage import CODES
@@ -93,7 +94,11 @@ def optimizer_state(origin: Origin, queue: list[Record], count: Array) -> State:
         count = count_in([*inner, queue[0], Record({"count": count}, "count")])
         queue[:1] = inner
     own = next((record for record in queue if "moments" in record.fields), None)
-    if own is None:
+    if own is None and settings.rule == SCHEDULE_FREE:
+        saved, trees = _optax_schedule_free(settings, queue, params)
+    elif own is None and settings.rule.function is layerwise.adafactor:
+        saved, trees = {"count": count}, _optax_adafactor(settings, queue, params)
+    elif own is None:
         saved, trees = {"count": count}, _optax_moments(settings, queue)
     else:
         queue.remove(own)
@@ -143,6 +148,57 @@ def _optax_moments(settings: Settings, queue: list[Record]) -> dict[str, PyTree]
     return trees
 
 
+def _take(queue: list[Record], field: str, settings: Settings) -> dict[str, Any]:
+    record = next((x for x in queue if field in x.fields), None)
+    if record is None:
+        raise TypeError(f"the state has no {field}, so it is not that of this {settings.rule.name}")
+    queue.remove(record)
+    return record.fields
+
+
+def _optax_schedule_free(settings: Settings, queue: list[Record], params: PyTree) -> Any:
+    """The scalars and the moments."""
+    outer = _take(queue, "z", settings)
+    queue[:0] = in_order(outer["base_optimizer_state"])
+    inner, y = _take(queue, "nu", settings), _trees.by_path(params)
+    if "mu" in inner or not np.isclose(float(outer["b1"]), settings.hyperparameters["b1"], 1e-2):
+        raise ValueError(
+            "the saved Schedule-Free has another b1, or momentum in its base optimizer"
+        )
+    wide = {
+        k: _trees.promoted(jnp.float32, x.dtype) for k, x in y.items() if _trees.is_trainable(x)
+    }
+    z = _trees.by_path(outer["z"])
+    lead = {k: jnp.asarray(z[k], x) - jnp.asarray(y[k], x) for k, x in wide.items() if k in z}
+    largest = float(outer["max_lr"])
+    steps = largest and outer["weight_sum"] / largest ** settings.hyperparameters["weight_lr_power"]
+    tallies = {"largest_rate": largest, "averaged_steps": steps}
+    saved = {"count": outer["step_count"] - 1, "tallies": tallies}
+    return saved, {"lead": _like(params, lead), "v": inner["nu"]}
+
+
+def _optax_adafactor(settings: Settings, queue: list[Record], params: PyTree) -> dict[str, PyTree]:
+    saved = _take(queue, "v_row", settings)
+    rows, columns = _trees.by_path(saved["v_row"]), _trees.by_path(saved["v_col"])
+    for path, w in _trees.by_path(params).items():
+        if path in rows and np.ndim(w) > 1 and settings.rule.shapes["v"](w.shape):
+            # optax's sort is not stable, so its choice among equal axes depends on the processor.
+            theirs, ours = np.argsort(w.shape)[:-3:-1], layerwise.factored_axes(w.shape, True)
+            if {*theirs} != {*ours}:
+                raise ValueError(f"optax has factored {_trees.name(path)} along other equal axes")
+            if theirs[0] != ours[0]:
+                rows[path], columns[path] = columns[path], rows[path]
+    trees = {"v_row": _like(params, rows), "v_col": _like(params, columns), "v": saved["v"]}
+    if "m" in settings.rule.moments:
+        trees["m"] = _take(queue, "ema", settings)["ema"]
+    return trees
+
+
+def _like(params: PyTree, by_path: Mapping[Path, Any]) -> PyTree:
+    treedef = _trees.flatten(params)[1]
+    return treedef.unflatten(map(by_path.get, _trees.paths(treedef)))
+
+
 def _renamed(settings: Settings, trees: Mapping[str, PyTree]) -> dict[str, PyTree]:
     """The trees under the rule's names."""
     own = settings.rule.moments
@@ -170,8 +226,12 @@ def _velocity_factors(
         settings.key("v") == "trace" and "v" in settings.rule.moments,
     )
     ones = jnp.ones(len(_trees.flatten(params)[0]))
-    if is_trace and from_optax and "E" in settings.rule.moments:
-        # optax's RMSprop keeps its trace after the rate, and so with the opposite sign.
+    if (
+        is_trace
+        and from_optax
+        and ("E" in settings.rule.moments or settings.rule == layerwise.LARS)
+    ):
+        # optax's RMSprop and LARS keep their trace after the rate, and so with the opposite sign.
         ones, is_trace = -ones, False
         if not wants_trace:
             return ones
@@ -218,6 +278,9 @@ def _with_scalars(
         state = state._replace(last_rate=placed(rate, fresh.last_rate))
     if fresh.missed is not None and np.shape(saved.get("missed", ())) == fresh.missed.shape:
         state = state._replace(missed=placed(saved["missed"], fresh.missed))
+    if fresh.tallies is not None:
+        tallies = {name: placed(saved["tallies"][name], x) for name, x in fresh.tallies.items()}
+        state = state._replace(tallies=tallies)
     if fresh.log_products is None:
         return state
     products: Any = saved.get("log_products")
