@@ -33,22 +33,29 @@ def stacks(batches: Iterator[Any]) -> Iterator[tuple[Any, int]]:
         leaves = list(map(as_array, leaves))
         if form != (new_form := (tree, [(type(x), x.shape, x.dtype) for x in leaves])):
             if count:
-                yield _narrowed(form[0], stack), count
+                yield _finished(form[0], stack, count)
             form, count, room = new_form, 0, _room(leaves)
         if room < 2:
             yield _narrowed(tree, [_copy(x) if type(x) is np.ndarray else x for x in leaves]), 0
             continue
         if not count:
-            stack = [_aligned((room, *x.shape), x.dtype, np.zeros) for x in leaves]
+            stack = [_aligned((room, *x.shape), x.dtype) for x in leaves]
             deadline = time.perf_counter() + _MOST_SECONDS
         for column, x in zip(stack, leaves, strict=True):
             column[count] = x
         count += 1
         if count == room or time.perf_counter() > deadline:
-            yield _narrowed(tree, stack), count
+            yield _finished(tree, stack, count)
             count = 0
     if count:
-        yield _narrowed(form[0], stack), count
+        yield _finished(form[0], stack, count)
+
+
+def _finished(tree: Any, stack: list[np.ndarray], count: int) -> tuple[Any, int]:
+    for column in stack:
+        if column.itemsize > 4:  # JAX may narrow it, at which the unused places must not overflow
+            column[count:] = 0
+    return _narrowed(tree, stack), count
 
 
 def _room(leaves: list[Any]) -> int:
@@ -58,17 +65,17 @@ def _room(leaves: list[Any]) -> int:
     return min(_MOST_BATCHES, _MOST_BYTES // max(1, sum(x.nbytes for x in leaves)))
 
 
-def _aligned(shape: tuple[int, ...], dtype: np.dtype, allocate: Any) -> np.ndarray:
+def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     if dtype.kind in "OSU":
         raise TypeError(
             f"a batch may hold only numbers, not {dtype}; drop that entry in the loader"
         )
-    memory = allocate(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
+    memory = np.empty(math.prod(shape) * dtype.itemsize + _ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
 
 
 def _copy(x: np.ndarray) -> np.ndarray:
-    copy = _aligned(x.shape, x.dtype, np.empty)
+    copy = _aligned(x.shape, x.dtype)
     copy[...] = x
     return copy
 
