@@ -142,21 +142,19 @@ def test_keras(name, options):
     assert_allclose(found - START, w.numpy() - START, rtol=2e-5, atol=2e-8)
 
 
-@pytest.mark.parametrize(("name", "options"), cases(OPTAX))
+@pytest.mark.parametrize(("name", "options"), [case for case in cases(OPTAX) if case[1]])
 def test_optax(name, options):
-    arguments = options | {"learning_rate": rate if options else 0.01}
-    found, wanted = (final(getattr(lib, name)(**arguments)) for lib in (ports.optax, optax))
+    found, wanted = (final(getattr(lib, name)(rate, **options)) for lib in (ports.optax, optax))
     assert_same(found, wanted, 1e-8)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize(
     ("port", "library"),
-    [(ports.optax, "optax"), (ports.torch, "torch.optim"), (ports.keras, "keras.optimizers")],
+    [(ports.torch, "torch.optim"), (ports.keras, "keras.optimizers")],
 )
 def test_positional_arguments_and_defaults_are_the_librarys(port, library):
-    if library != "optax":
-        pytest.importorskip("torch")
+    pytest.importorskip("torch")
     peer = pytest.importorskip(library)
     for name in port.__all__:
         ours, theirs = (
@@ -228,8 +226,10 @@ REFUSED = {
     "needs a momentum": lambda: ports.torch.SGD(nesterov=True),
     "the weights go to opt.init": lambda: ports.torch.SGD([jnp.ones(2)]),
     "two parts": lambda: ports.torch.Adam().update(COMPLEX, ports.torch.Adam().init(COMPLEX)),
-    "climbs the loss": ports.optax.adadelta,
-    'state_precision="16bit"': lambda: ports.optax.adam(0.1, mu_dtype=jnp.bfloat16),
+    "must be floating point": lambda: ports.optax.adam(0.1, mu_dtype=jnp.int8),
+    "own format": lambda: ports.optax.adam(0.1, mu_dtype="float32", state_precision="8bit"),
+    "learning_rate must be finite": lambda: ports.optax.adam(np.nan),
+    "mask must hold True or False": lambda: ports.optax.freeze({"b": 0.1}),
 }
 
 

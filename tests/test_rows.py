@@ -88,11 +88,11 @@ def test_the_gradient_of_padding_is_dropped_even_if_it_is_nan():
     assert found.tolist() == [0, -1]
 
 
-def test_adam_matches_torchs_sparse_adam():
+def test_adam_with_keras_epsilon_matches_torchs_sparse_adam():
     torch = pytest.importorskip("torch")
-    table, opt = normal((9, 4)), sgdx.adam(0.1, eps=1e-12)
+    table, opt = normal((9, 4)), sgdx.ports.keras.Adam(0.1, epsilon=0.01)
     embedding = torch.nn.Embedding.from_pretrained(torch.tensor(wide(table)), False, sparse=True)
-    peer, state = torch.optim.SparseAdam(embedding.parameters(), 0.1, eps=1e-12), opt.init(table)
+    peer, state = torch.optim.SparseAdam(embedding.parameters(), 0.1, eps=0.01), opt.init(table)
     for seed in range(20):
         ids, g = np.random.default_rng(seed).integers(9, size=5), normal((5, 4), seed)
         state, table = opt.step(g, state, table, rows=ids)

@@ -40,7 +40,7 @@ def test_a_resumed_run_is_bit_identical(precision):
         (optax.sgd(0.1, 0.9, nesterov=True), sgdx.nesterov({"w": 0.1})),
         (optax.sgd(optax.linear_schedule(1, 0, 9)), sgdx.sgd(optax.linear_schedule(1, 0, 9))),
         (optax.sgd(0.1, 0.9), sgdx.ports.optax.sgd(0.1, 0.9)),
-        (optax.adagrad(0.1), sgdx.adagrad(0.1, 1e-7)),
+        (optax.adagrad(0.1), sgdx.adagrad(0.1, eps=1e-7)),
         (optax.adadelta(1.0), sgdx.adadelta()),
         (optax.rmsprop(0.1), sgdx.rmsprop(0.1)),
         (optax.rmsprop(0.1, momentum=0.5), sgdx.ports.optax.rmsprop(0.1, momentum=0.5)),

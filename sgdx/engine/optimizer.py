@@ -76,11 +76,10 @@ class Direction(Link):
         products = len(scalars.with_products(settings.rule, settings.hyperparameters))
         plateau = settings.plateau and settings.plateau.start()
         rate = settings.rate(count, plateau)
-        _checks.check_numbers(
-            _checks.NON_NEGATIVE, **{} if rate is None else {"learning_rate": rate}
-        )
+        allowed = _checks.FINITE if settings.may_ascend else _checks.NON_NEGATIVE
+        _checks.check_numbers(allowed, **{} if rate is None else {"learning_rate": rate})
         dtypes = guard.weight_types(params)
-        state = (IterateState if settings.rule.iterate else State)(
+        state = (IterateState if settings.rule.iterate else settings.state_type)(
             count=count,
             moments=settings.as_stored(moments),
             log_products=jnp.zeros((products, 2, *own)) if products else None,

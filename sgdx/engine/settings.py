@@ -35,6 +35,8 @@ class Settings(NamedTuple):
         counts_each_leaf: whether `t` leaves out the steps at which a leaf had no gradient.
         axes: for a rule of matrix scope, a function from a weight's path to its `Matrix`.
         masks: parameters of the rule that are 1 or 0 for each leaf, each in the forms of `mask`.
+        state_type: `State`, or a subclass that also reads as another library's state.
+        may_ascend: whether the learning rate may be negative.
     """
 
     rule: Rule
@@ -50,6 +52,8 @@ class Settings(NamedTuple):
     counts_each_leaf: bool = False
     axes: Callable[[Path], Any] | None = None
     masks: dict[str, PyTree] | None = None
+    state_type: type[State] = State
+    may_ascend: bool = False
 
     @property
     def plateau(self) -> Any:

@@ -26,7 +26,7 @@ def as_link(transformation: Any) -> Link:
     return Foreign(Static(transformation))
 
 
-def _widened(params: PyTree) -> PyTree:
+def widened(params: PyTree) -> PyTree:
     """The weights in float32 or wider, with None for the leaves that are not trained."""
 
     def widen(w: Any) -> Any:
@@ -49,7 +49,7 @@ class Foreign(Link):
         return True
 
     def start(self, params: PyTree) -> Any:
-        return self.settings.value.init(_widened(params))
+        return self.settings.value.init(widened(params))
 
     def apply(self, flow: Flow, state: Any) -> Finish:
         transformation = self.settings.value
@@ -66,7 +66,7 @@ class Foreign(Link):
             # optax's own arithmetic mixes types and ranks.
             with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
                 updates = flow.treedef.unflatten(given)
-                return transformation.update(updates, state, _widened(flow.params), **flow.keywords)
+                return transformation.update(updates, state, widened(flow.params), **flow.keywords)
 
         updates, new_state = update() if flow.when is None else _if(flow.when, update, state)
         found = _trees.align(updates, flow.treedef, "the updates of an optax link", "params")

@@ -70,13 +70,16 @@ def _port(
     decoupled: bool = False,
     **hyperparameters: Any,
 ) -> Optimizer:
-    if unknown := options.keys() - Options.__annotations__.keys():
+    # `optax.inject_hyperparams` hands `**options` back as one keyword of that name.
+    given: dict[str, Any] = dict(options)
+    given |= given.pop("options", {})
+    if unknown := given.keys() - Options.__annotations__.keys():
         raise TypeError(f"torch's optimizer has no argument {', '.join(sorted(unknown))}")
-    extras: dict[str, Any] = {k: v for k, v in options.items() if k in Extras.__annotations__}
+    extras: dict[str, Any] = {k: v for k, v in given.items() if k in Extras.__annotations__}
     is_linear = rule in (arithmetic.SGD, variants.TRACE)
     descend, ascend = (None, jnp.negative) if is_linear else (_real, _real_ascent)
     counts = rule.takes("t") or "b1" in rule.decays
-    rule = variants.on_gradient(rule, not decoupled, ascend if options.get("maximize") else descend)
+    rule = variants.on_gradient(rule, not decoupled, ascend if given.get("maximize") else descend)
     optimizer = variants.ported(rule, lr, weight_decay, **extras, **hyperparameters)
     return optimizer.changed(counts_each_leaf=counts)
 
@@ -97,7 +100,8 @@ def SGD(
     **options: Unpack[Options],
 ) -> Optimizer:
     """v ← momentum·v + (1 − dampening)·g, from v = g;  θ ← θ − lr·v."""
-    if nesterov and (is_zero(momentum) or not is_zero(dampening)):
+    is_damped = isinstance(dampening, int | float) and dampening != 0
+    if nesterov and (is_zero(momentum) or is_damped):
         raise ValueError("nesterov=True needs a momentum and no dampening, as in torch")
     if is_zero(momentum):
         return _port(arithmetic.SGD, lr, weight_decay, options)

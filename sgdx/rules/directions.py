@@ -1,8 +1,11 @@
 """The adaptive rules without a learning rate, for the middle of a chain.
 
 Each gives its optimizer's step at η = −1, so that it points along the gradient, as optax's do. Put
-it in an `sgdx.chain` that ends with `optax.scale_by_learning_rate`.
+it in an `sgdx.chain` that ends with `optax.scale_by_learning_rate`. The optimizer of the same name
+has the moments' formulas and the paper.
 """
+
+from jax.typing import DTypeLike
 
 from sgdx.engine.optimizer import Direction, Optimizer
 from sgdx.engine.scalars import Hyperparameter
@@ -10,40 +13,89 @@ from sgdx.rules import optimizers
 from sgdx.state.storage import Precision
 
 
-def _direction_of(optimizer: Optimizer) -> Direction:
+def direction_of(optimizer: Optimizer) -> Direction:
     return Direction(optimizer.settings._replace(learning_rate=None, weight_decay=None))
 
 
 def scale_by_adagrad(
     eps: Hyperparameter = 1e-8, *, state_precision: Precision = "auto"
 ) -> Direction:
-    """The direction of `adagrad`: g / √(G + ε)."""
-    return _direction_of(optimizers.adagrad(1.0, eps, state_precision=state_precision))
+    """The direction of `adagrad`: g / √(G + ε).
+
+    Args:
+        eps: ε, which keeps the divisor above zero.
+        state_precision: how the moments are held: "auto", "32bit", "16bit" or "8bit".
+
+    >>> link = scale_by_adagrad()
+    >>> print(f"{link.update(2.0, link.init(1.0))[0]:.3f}")
+    1.000
+    """
+    return direction_of(optimizers.adagrad(1.0, eps=eps, state_precision=state_precision))
 
 
 def scale_by_adadelta(
     rho: Hyperparameter = 0.9, eps: Hyperparameter = 1e-6, *, state_precision: Precision = "auto"
 ) -> Direction:
-    """The direction of `adadelta`: g √(D + ε) / √(E + ε)."""
-    return _direction_of(optimizers.adadelta(1.0, rho, eps, state_precision=state_precision))
+    """The direction of `adadelta`: g √(D + ε) / √(E + ε).
+
+    Args:
+        rho: ρ, the decay rate of E and D.
+        eps: ε, which keeps the divisor above zero.
+        state_precision: how the moments are held: "auto", "32bit", "16bit" or "8bit".
+
+    >>> link = scale_by_adadelta()
+    >>> print(f"{link.update(2.0, link.init(1.0))[0]:.3f}")
+    0.003
+    """
+    return direction_of(optimizers.adadelta(1.0, rho, eps, state_precision=state_precision))
 
 
 def scale_by_rmsprop(
     decay: Hyperparameter = 0.9, eps: Hyperparameter = 1e-8, *, state_precision: Precision = "auto"
 ) -> Direction:
-    """The direction of `rmsprop`: g / √(E + ε)."""
-    return _direction_of(optimizers.rmsprop(1.0, decay, eps, state_precision=state_precision))
+    """The direction of `rmsprop`: g / √(E + ε).
+
+    Args:
+        decay: ρ, the decay rate of E.
+        eps: ε, which keeps the divisor above zero.
+        state_precision: how the moments are held: "auto", "32bit", "16bit" or "8bit".
+
+    >>> link = scale_by_rmsprop()
+    >>> print(f"{link.update(2.0, link.init(1.0))[0]:.3f}")
+    3.162
+    """
+    return direction_of(optimizers.rmsprop(1.0, decay, eps, state_precision=state_precision))
 
 
 def scale_by_adam(
     b1: Hyperparameter = 0.9,
     b2: Hyperparameter = 0.999,
     eps: Hyperparameter = 1e-8,
+    eps_root: Hyperparameter = 0.0,
+    mu_dtype: DTypeLike | None = None,
     *,
+    nesterov: bool = False,
     state_precision: Precision = "auto",
 ) -> Direction:
-    """The direction of `adam`: m̂ / (√v̂ + ε)."""
-    return _direction_of(optimizers.adam(1.0, b1, b2, eps, state_precision=state_precision))
+    """The direction of `adam`: m̂ / (√v̂ + ε).
+
+    Args:
+        b1: β₁, the decay rate of m.
+        b2: β₂, the decay rate of v.
+        eps: ε, which keeps the divisor above zero.
+        eps_root: added under the square root, as in optax.
+        mu_dtype: the type in which m is held, whatever `state_precision` says.
+        nesterov: whether m̂ looks a step ahead, as in `nadam` but with no momentum schedule.
+        state_precision: how the moments are held: "auto", "32bit", "16bit" or "8bit".
+
+    >>> link = scale_by_adam()
+    >>> print(f"{link.update(2.0, link.init(1.0))[0]:.3f}")
+    1.000
+    """
+    optimizer = optimizers.adam(
+        1.0, b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov, state_precision=state_precision
+    )
+    return direction_of(optimizer)
 
 
 def scale_by_adamax(
@@ -53,48 +105,148 @@ def scale_by_adamax(
     *,
     state_precision: Precision = "auto",
 ) -> Direction:
-    """The direction of `adamax`: m̂ / (u + ε)."""
-    return _direction_of(optimizers.adamax(1.0, b1, b2, eps, state_precision=state_precision))
+    """The direction of `adamax`: m̂ / (u + ε).
+
+    Args:
+        b1: β₁, the decay rate of m.
+        b2: β₂, the decay rate of u.
+        eps: ε, which keeps the divisor above zero.
+        state_precision: how the moments are held: "auto", "32bit", "16bit" or "8bit".
+
+    >>> link = scale_by_adamax()
+    >>> print(f"{link.update(2.0, link.init(1.0))[0]:.3f}")
+    1.000
+    """
+    return direction_of(optimizers.adamax(1.0, b1, b2, eps, state_precision=state_precision))
 
 
 def scale_by_nadam(
     b1: Hyperparameter = 0.9,
     b2: Hyperparameter = 0.999,
     eps: Hyperparameter = 1e-8,
-    schedule_decay: Hyperparameter = 0.004,
+    eps_root: Hyperparameter = 0.0,
+    mu_dtype: DTypeLike | None = None,
     *,
+    schedule_decay: Hyperparameter = 0.004,
     state_precision: Precision = "auto",
 ) -> Direction:
-    """The direction of `nadam`: [(1 − μₜ)g / (1 − Πₜ) + μₜ₊₁m / (1 − Πₜ₊₁)] / (√v̂ + ε)."""
-    return _direction_of(
-        optimizers.nadam(1.0, b1, b2, eps, schedule_decay, state_precision=state_precision)
+    """The direction of `nadam`: [(1 − μₜ)g / (1 − Πₜ) + μₜ₊₁m / (1 − Πₜ₊₁)] / (√v̂ + ε).
+
+    Args:
+        b1: β₁, the limit of the decay rate of m.
+        b2: β₂, the decay rate of v.
+        eps: ε, which keeps the divisor above zero.
+        eps_root: added under the square root, as in optax.
+        mu_dtype: the type in which m is held, whatever `state_precision` says.
+        schedule_decay: ψ, how fast μₜ rises from β₁ / 2 to β₁.
+        state_precision: how the moments are held: "auto", "32bit", "16bit" or "8bit".
+
+    >>> link = scale_by_nadam()
+    >>> print(f"{link.update(2.0, link.init(1.0))[0]:.3f}")
+    1.056
+    """
+    optimizer = optimizers.nadam(
+        1.0,
+        b1,
+        b2,
+        eps,
+        eps_root,
+        mu_dtype,
+        schedule_decay=schedule_decay,
+        state_precision=state_precision,
     )
+    return direction_of(optimizer)
 
 
 def scale_by_amsgrad(
     b1: Hyperparameter = 0.9,
     b2: Hyperparameter = 0.999,
     eps: Hyperparameter = 1e-8,
+    eps_root: Hyperparameter = 0.0,
+    mu_dtype: DTypeLike | None = None,
+    bias_correction_mu: bool = True,
+    bias_correction_nu: bool = True,
     *,
     state_precision: Precision = "auto",
 ) -> Direction:
-    """The direction of `amsgrad`: m̂ / (√v_max + ε)."""
-    return _direction_of(optimizers.amsgrad(1.0, b1, b2, eps, state_precision=state_precision))
+    """The direction of `amsgrad`: m̂ / (√v_max + ε).
+
+    Args:
+        b1: β₁, the decay rate of m.
+        b2: β₂, the decay rate of v.
+        eps: ε, which keeps the divisor above zero.
+        eps_root: added under the square root, as in optax.
+        mu_dtype: the type in which m is held, whatever `state_precision` says.
+        bias_correction_mu: whether the step uses m̂, or m.
+        bias_correction_nu: whether v_max follows v̂, or v.
+        state_precision: how the moments are held: "auto", "32bit", "16bit" or "8bit".
+
+    >>> link = scale_by_amsgrad()
+    >>> print(f"{link.update(2.0, link.init(1.0))[0]:.3f}")
+    1.000
+    """
+    optimizer = optimizers.amsgrad(
+        1.0,
+        b1,
+        b2,
+        eps,
+        eps_root,
+        mu_dtype,
+        bias_correction_mu,
+        bias_correction_nu,
+        state_precision=state_precision,
+    )
+    return direction_of(optimizer)
 
 
 def scale_by_radam(
     b1: Hyperparameter = 0.9,
     b2: Hyperparameter = 0.999,
     eps: Hyperparameter = 1e-8,
+    eps_root: Hyperparameter = 0.0,
+    threshold: Hyperparameter = 5.0,
     *,
+    nesterov: bool = False,
     state_precision: Precision = "auto",
 ) -> Direction:
-    """The direction of `radam`: rₜm̂ / (√v̂ + ε), or m̂ at first."""
-    return _direction_of(optimizers.radam(1.0, b1, b2, eps, state_precision=state_precision))
+    """The direction of `radam`: rₜm̂ / (√v̂ + ε), or m̂ at first.
+
+    Args:
+        b1: β₁, the decay rate of m.
+        b2: β₂, the decay rate of v.
+        eps: ε, which keeps the divisor above zero.
+        eps_root: added under the square root, as in optax.
+        threshold: the least ρₜ at which the step is adaptive.
+        nesterov: whether m̂ looks a step ahead, as in `nadam` but with no momentum schedule.
+        state_precision: how the moments are held: "auto", "32bit", "16bit" or "8bit".
+
+    >>> link = scale_by_radam()
+    >>> print(f"{link.update(2.0, link.init(1.0))[0]:.3f}")
+    2.000
+    """
+    optimizer = optimizers.radam(
+        1.0, b1, b2, eps, eps_root, threshold, nesterov=nesterov, state_precision=state_precision
+    )
+    return direction_of(optimizer)
 
 
 def scale_by_lion(
-    b1: Hyperparameter = 0.9, b2: Hyperparameter = 0.99, *, state_precision: Precision = "auto"
+    b1: Hyperparameter = 0.9,
+    b2: Hyperparameter = 0.99,
+    mu_dtype: DTypeLike | None = None,
+    *,
+    state_precision: Precision = "auto",
 ) -> Direction:
-    """The direction of `lion`: sign(β₁m + (1 − β₁)g)."""
-    return _direction_of(optimizers.lion(1.0, b1, b2, state_precision=state_precision))
+    """The direction of `lion`: sign(β₁m + (1 − β₁)g).
+
+    Args:
+        b1: β₁, the share of m in the step.
+        b2: β₂, the decay rate of m.
+        mu_dtype: the type in which m is held, whatever `state_precision` says.
+        state_precision: how the moments are held: "auto", "32bit", "16bit" or "8bit".
+
+    >>> link = scale_by_lion()
+    >>> print(f"{link.update(2.0, link.init(1.0))[0]:.3f}")
+    1.000
+    """
+    return direction_of(optimizers.lion(1.0, b1, b2, mu_dtype, state_precision=state_precision))

@@ -1,37 +1,81 @@
 """The optimizers. η is the learning rate, g the gradient and θ a weight; moments start at zero.
 
-Each spells out the keywords of `from_rule`, for editors and `optax.inject_hyperparams` to see.
+Each has its paper's arithmetic and defaults, and takes optax's arguments in optax's order. A
+hyperparameter is a number or a schedule. The keywords of `from_rule` are spelled out, for editors
+and `optax.inject_hyperparams` to see.
 """
 
+from typing import Any
+
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+from sgdx import _checks
 from sgdx._trees import PyTree
 from sgdx.engine.optimizer import Optimizer
 from sgdx.engine.scalars import Hyperparameter
-from sgdx.rules import arithmetic
+from sgdx.rules import arithmetic, variants
 from sgdx.rules.factory import LearningRate, from_rule
+from sgdx.rules.variants import is_zero
 from sgdx.schedules import nadam_momentum
 from sgdx.state.storage import Precision
 
 
+def _held_in(dtype: DTypeLike | None, moment: str, optimizer: Optimizer) -> Optimizer:
+    """The optimizer with one moment in a type of its own."""
+    if dtype is None:
+        return optimizer
+    if not jnp.issubdtype(dtype, jnp.inexact) or jnp.dtype(dtype).itemsize < 2:
+        raise ValueError(
+            f"a moment must be floating point, of 16 bits or more, not {jnp.dtype(dtype)}; "
+            'for smaller moments pass state_precision="8bit"'
+        )
+    if optimizer.settings.precision == "8bit":
+        raise ValueError('state_precision="8bit" has its own format; leave out the dtype')
+    return optimizer.changed(dtypes={moment: jnp.dtype(dtype).name})
+
+
 def sgd(
     learning_rate: LearningRate,
+    momentum: Hyperparameter | None = None,
+    nesterov: bool = False,
+    accumulator_dtype: DTypeLike | None = None,
     *,
     weight_decay: Hyperparameter | None = None,
     mask: PyTree = None,
     multipliers: PyTree = None,
     state_precision: Precision = "auto",
 ) -> Optimizer:
-    """Gradient descent: θ ← θ − ηg.
+    """Gradient descent, with optax's momentum if you ask for it.
 
-    The keywords, which every optimizer has, are described at `from_rule`.
+    θ ← θ − ηg, or with momentum  v ← γv + g;  θ ← θ − ηv
 
-    >>> opt = sgd(0.25)
+    The optimizers `momentum` and `nesterov` keep the rate inside the velocity instead, which makes
+    a difference only when the rate changes.
+
+    Args:
+        learning_rate: η: a number, a schedule, `schedules.on_plateau`, or a tree of numbers.
+        momentum: γ, the share of the velocity that is kept.
+        nesterov: whether the step is −η(g + γv), which looks a step ahead.
+        accumulator_dtype: the type in which v is held, whatever `state_precision` says.
+        weight_decay: λ: adds −ηλθ to each step, apart from the moments.
+        mask: which weights decay: a tree of bools, a prefix of one, or a function that gives one.
+        multipliers: factors on the rate, leaf by leaf, in any of the forms of `mask`.
+        state_precision: how the moments are held: "auto", "32bit", "16bit" or "8bit".
+
+    References:
+        Robbins and Monro, "A Stochastic Approximation Method", 1951.
+
+    >>> opt = sgd(0.25, momentum=0.9)
     >>> state, w = opt.step(2.0, opt.init(1.0), 1.0)
-    >>> print(w, state.count)
-    0.5 1
+    >>> print(f"{w:.3f}")
+    0.500
     """
-    return from_rule(
-        arithmetic.SGD, learning_rate, weight_decay, mask, multipliers, state_precision
-    )
+    shared = learning_rate, weight_decay, mask, multipliers, state_precision
+    if momentum is None:
+        return from_rule(arithmetic.SGD, *shared)
+    own = {"momentum": momentum, "dampening": 0.0, "nesterov": bool(nesterov)}
+    return _held_in(accumulator_dtype, "v", variants.ported(variants.TRACE, *shared, **own))
 
 
 def momentum(
@@ -43,19 +87,28 @@ def momentum(
     multipliers: PyTree = None,
     state_precision: Precision = "auto",
 ) -> Optimizer:
-    """Momentum (Polyak, 1964), with the rate inside the velocity.
+    """Momentum, with the rate inside the velocity.
 
     v ← γv + ηg;  θ ← θ − v
+
+    Args:
+        learning_rate: η: a number, a schedule, `schedules.on_plateau`, or a tree of numbers.
+        momentum: γ, the share of the velocity that is kept.
+        weight_decay: λ: adds −ηλθ to each step, apart from the moments.
+        mask: which weights decay: a tree of bools, a prefix of one, or a function that gives one.
+        multipliers: factors on the rate, leaf by leaf, in any of the forms of `mask`.
+        state_precision: how the moments are held: "auto", "32bit", "16bit" or "8bit".
+
+    References:
+        Polyak, "Some methods of speeding up the convergence of iteration methods", 1964.
+
+    >>> opt = momentum(0.25)
+    >>> state, w = opt.step(2.0, opt.init(1.0), 1.0)
+    >>> print(f"{w:.3f}")
+    0.500
     """
-    return from_rule(
-        arithmetic.MOMENTUM,
-        learning_rate,
-        weight_decay,
-        mask,
-        multipliers,
-        state_precision,
-        momentum=momentum,
-    )
+    shared = learning_rate, weight_decay, mask, multipliers, state_precision
+    return from_rule(arithmetic.MOMENTUM, *shared, momentum=momentum)
 
 
 def nesterov(
@@ -67,26 +120,37 @@ def nesterov(
     multipliers: PyTree = None,
     state_precision: Precision = "auto",
 ) -> Optimizer:
-    """Nesterov's accelerated gradient (1983).
+    """Nesterov's accelerated gradient.
 
     v ← γv + η∇f(θ − γv);  θ ← θ − v
 
     The weights that you hold are the look-ahead point θ − γv, where the gradient is taken.
     `eval_params` gives θ.
+
+    Args:
+        learning_rate: η: a number, a schedule, `schedules.on_plateau`, or a tree of numbers.
+        momentum: γ, the share of the velocity that is kept.
+        weight_decay: λ: adds −ηλθ to each step, apart from the moments.
+        mask: which weights decay: a tree of bools, a prefix of one, or a function that gives one.
+        multipliers: factors on the rate, leaf by leaf, in any of the forms of `mask`.
+        state_precision: how the moments are held: "auto", "32bit", "16bit" or "8bit".
+
+    References:
+        Nesterov, "A method of solving a convex programming problem with convergence rate O(1/k²)",
+        1983.
+
+    >>> opt = nesterov(0.25)
+    >>> state, w = opt.step(2.0, opt.init(1.0), 1.0)
+    >>> print(f"{w:.3f} {opt.eval_params(state, w):.3f}")
+    0.050 0.500
     """
-    return from_rule(
-        arithmetic.NESTEROV,
-        learning_rate,
-        weight_decay,
-        mask,
-        multipliers,
-        state_precision,
-        momentum=momentum,
-    )
+    shared = learning_rate, weight_decay, mask, multipliers, state_precision
+    return from_rule(arithmetic.NESTEROV, *shared, momentum=momentum)
 
 
 def adagrad(
     learning_rate: LearningRate = 0.01,
+    initial_accumulator_value: ArrayLike = 0.0,
     eps: Hyperparameter = 1e-8,
     *,
     weight_decay: Hyperparameter | None = None,
@@ -94,13 +158,31 @@ def adagrad(
     multipliers: PyTree = None,
     state_precision: Precision = "auto",
 ) -> Optimizer:
-    """Adagrad (Duchi, Hazan and Singer, 2011).
+    """Adagrad: each weight's rate falls with the sum of its squared gradients.
 
     G ← G + g²;  θ ← θ − ηg / √(G + ε)
+
+    Args:
+        learning_rate: η: a number, a schedule, `schedules.on_plateau`, or a tree of numbers.
+        initial_accumulator_value: the first value of G. optax's default is 0.1.
+        eps: ε, which keeps the divisor above zero.
+        weight_decay: λ: adds −ηλθ to each step, apart from the moments.
+        mask: which weights decay: a tree of bools, a prefix of one, or a function that gives one.
+        multipliers: factors on the rate, leaf by leaf, in any of the forms of `mask`.
+        state_precision: how the moments are held: "auto", "32bit", "16bit" or "8bit".
+
+    References:
+        Duchi, Hazan and Singer, "Adaptive Subgradient Methods for Online Learning and Stochastic
+        Optimization", 2011.
+
+    >>> opt = adagrad(0.1)
+    >>> state, w = opt.step(2.0, opt.init(1.0), 1.0)
+    >>> print(f"{w:.3f}")
+    0.900
     """
-    return from_rule(
-        arithmetic.ADAGRAD, learning_rate, weight_decay, mask, multipliers, state_precision, eps=eps
-    )
+    shared = learning_rate, weight_decay, mask, multipliers, state_precision
+    initial = None if is_zero(initial_accumulator_value) else {"G": initial_accumulator_value}
+    return from_rule(arithmetic.ADAGRAD, *shared, initial, eps=eps)
 
 
 def adadelta(
@@ -110,49 +192,90 @@ def adadelta(
     *,
     weight_decay: Hyperparameter | None = None,
     mask: PyTree = None,
+    weight_decay_mask: PyTree = None,
     multipliers: PyTree = None,
     state_precision: Precision = "auto",
 ) -> Optimizer:
-    """Adadelta (Zeiler, 2012).
+    """Adadelta: the size of past steps takes the place of a rate.
 
     E ← ρE + (1 − ρ)g²;  Δ = −g √(D + ε) / √(E + ε);  D ← ρD + (1 − ρ)Δ²;  θ ← θ + ηΔ
+
+    Args:
+        learning_rate: η: a number, a schedule, `schedules.on_plateau`, or a tree of numbers.
+        rho: ρ, the decay rate of E and D.
+        eps: ε, which sets the size of the first steps.
+        weight_decay: λ: adds −ηλθ to each step. optax's Adadelta adds λθ to g instead.
+        mask: which weights decay: a tree of bools, a prefix of one, or a function that gives one.
+        weight_decay_mask: optax's name for `mask`.
+        multipliers: factors on the rate, leaf by leaf, in any of the forms of `mask`.
+        state_precision: how the moments are held: "auto", "32bit", "16bit" or "8bit".
+
+    References:
+        Zeiler, "ADADELTA: An Adaptive Learning Rate Method", 2012.
+
+    >>> opt = adadelta()
+    >>> state, w = opt.step(2.0, opt.init(1.0), 1.0)
+    >>> print(f"{w:.3f}")
+    0.997
     """
-    return from_rule(
-        arithmetic.ADADELTA,
-        learning_rate,
-        weight_decay,
-        mask,
-        multipliers,
-        state_precision,
-        rho=rho,
-        eps=eps,
-    )
+    if mask is not None and weight_decay_mask is not None:
+        raise TypeError("weight_decay_mask is another name for mask; give only one of them")
+    mask = weight_decay_mask if mask is None else mask
+    shared = learning_rate, weight_decay, mask, multipliers, state_precision
+    return from_rule(arithmetic.ADADELTA, *shared, rho=rho, eps=eps)
 
 
 def rmsprop(
     learning_rate: LearningRate = 1e-3,
     decay: Hyperparameter = 0.9,
     eps: Hyperparameter = 1e-8,
+    initial_scale: ArrayLike = 0.0,
+    eps_in_sqrt: bool = True,
+    centered: bool = False,
+    momentum: Hyperparameter | None = None,
+    nesterov: bool = False,
+    bias_correction: bool = False,
     *,
     weight_decay: Hyperparameter | None = None,
     mask: PyTree = None,
     multipliers: PyTree = None,
     state_precision: Precision = "auto",
 ) -> Optimizer:
-    """RMSprop (Tieleman and Hinton, 2012), with `decay` as ρ.
+    """RMSprop: each gradient is divided by its recent size.
 
     E ← ρE + (1 − ρ)g²;  θ ← θ − ηg / √(E + ε)
+
+    Args:
+        learning_rate: η: a number, a schedule, `schedules.on_plateau`, or a tree of numbers.
+        decay: ρ, the decay rate of E.
+        eps: ε, which keeps the divisor above zero.
+        initial_scale: the first value of E.
+        eps_in_sqrt: whether the divisor is √(E + ε), or √E + ε.
+        centered: whether E is the variance of g, in place of its mean square (Graves, 2013).
+        momentum: γ: the steps pass through a velocity, v ← γv + step.
+        nesterov: whether that velocity looks a step ahead.
+        bias_correction: whether E is corrected for its start at zero, as Adam's v is.
+        weight_decay: λ: adds −ηλθ to each step, apart from the moments.
+        mask: which weights decay: a tree of bools, a prefix of one, or a function that gives one.
+        multipliers: factors on the rate, leaf by leaf, in any of the forms of `mask`.
+        state_precision: how the moments are held: "auto", "32bit", "16bit" or "8bit".
+
+    References:
+        Tieleman and Hinton, lecture 6.5 of "Neural Networks for Machine Learning", 2012.
+
+    >>> opt = rmsprop(0.1)
+    >>> state, w = opt.step(2.0, opt.init(1.0), 1.0)
+    >>> print(f"{w:.3f}")
+    0.684
     """
-    return from_rule(
-        arithmetic.RMSPROP,
-        learning_rate,
-        weight_decay,
-        mask,
-        multipliers,
-        state_precision,
-        decay=decay,
-        eps=eps,
-    )
+    shared = learning_rate, weight_decay, mask, multipliers, state_precision
+    initial = None if is_zero(initial_scale) else {"E": initial_scale}
+    if eps_in_sqrt and is_zero(momentum) and not (centered or bias_correction):
+        return from_rule(arithmetic.RMSPROP, *shared, initial, decay=decay, eps=eps)
+    _checks.check_hyperparameters(_checks.FRACTION if centered else _checks.DECAY, decay=decay)
+    switches = map(bool, (centered, eps_in_sqrt, bias_correction, nesterov))
+    rule, own = variants.rmsprop(decay, eps, momentum, *switches)
+    return from_rule(rule, *shared, initial, **own)
 
 
 def adam(
@@ -160,29 +283,48 @@ def adam(
     b1: Hyperparameter = 0.9,
     b2: Hyperparameter = 0.999,
     eps: Hyperparameter = 1e-8,
+    eps_root: Hyperparameter = 0.0,
+    mu_dtype: DTypeLike | None = None,
     *,
+    nesterov: bool = False,
     weight_decay: Hyperparameter | None = None,
     mask: PyTree = None,
     multipliers: PyTree = None,
     state_precision: Precision = "auto",
 ) -> Optimizer:
-    """Adam (Kingma and Ba, 2015).
+    """Adam: the gradients' recent mean over their recent size.
 
     m ← β₁m + (1 − β₁)g;  v ← β₂v + (1 − β₂)g²;  θ ← θ − ηm̂ / (√v̂ + ε)
 
     m̂ is m / (1 − β₁ᵗ) and v̂ is v / (1 − β₂ᵗ); under a schedule, βᵗ is the product of the βs used.
+
+    Args:
+        learning_rate: η: a number, a schedule, `schedules.on_plateau`, or a tree of numbers.
+        b1: β₁, the decay rate of m.
+        b2: β₂, the decay rate of v.
+        eps: ε, which keeps the divisor above zero.
+        eps_root: added under the square root, as in optax.
+        mu_dtype: the type in which m is held, whatever `state_precision` says.
+        nesterov: whether m̂ looks a step ahead, as in `nadam` but with no momentum schedule.
+        weight_decay: λ: adds −ηλθ to each step, apart from the moments.
+        mask: which weights decay: a tree of bools, a prefix of one, or a function that gives one.
+        multipliers: factors on the rate, leaf by leaf, in any of the forms of `mask`.
+        state_precision: how the moments are held: "auto", "32bit", "16bit" or "8bit".
+
+    References:
+        Kingma and Ba, "Adam: A Method for Stochastic Optimization", 2015.
+
+    >>> opt = adam(0.1)
+    >>> state, w = opt.step(2.0, opt.init(1.0), 1.0)
+    >>> print(f"{w:.3f}")
+    0.900
     """
-    return from_rule(
-        arithmetic.ADAM,
-        learning_rate,
-        weight_decay,
-        mask,
-        multipliers,
-        state_precision,
-        b1=b1,
-        b2=b2,
-        eps=eps,
-    )
+    shared = learning_rate, weight_decay, mask, multipliers, state_precision
+    own: dict[str, Any] = {"b1": b1, "b2": b2, "eps": eps}
+    if is_zero(eps_root) and not nesterov:
+        return _held_in(mu_dtype, "m", from_rule(arithmetic.ADAM, *shared, **own))
+    own |= {"eps_root": eps_root, "nesterov": bool(nesterov)}
+    return _held_in(mu_dtype, "m", from_rule(variants.ADAM, *shared, **own))
 
 
 def adamw(
@@ -190,24 +332,45 @@ def adamw(
     b1: Hyperparameter = 0.9,
     b2: Hyperparameter = 0.999,
     eps: Hyperparameter = 1e-8,
-    *,
+    eps_root: Hyperparameter = 0.0,
+    mu_dtype: DTypeLike | None = None,
     weight_decay: Hyperparameter | None = 1e-4,
     mask: PyTree = None,
+    *,
+    nesterov: bool = False,
     multipliers: PyTree = None,
     state_precision: Precision = "auto",
 ) -> Optimizer:
-    """AdamW (Loshchilov and Hutter, 2019): `adam`, and θ ← θ − ηλθ with λ = `weight_decay`."""
-    return from_rule(
-        arithmetic.ADAM,
-        learning_rate,
-        weight_decay,
-        mask,
-        multipliers,
-        state_precision,
-        b1=b1,
-        b2=b2,
-        eps=eps,
-    )
+    """AdamW: `adam` with its weight decay on by default.
+
+    m ← β₁m + (1 − β₁)g;  v ← β₂v + (1 − β₂)g²;  θ ← θ − η[m̂ / (√v̂ + ε) + λθ]
+
+    m̂ is m / (1 − β₁ᵗ) and v̂ is v / (1 − β₂ᵗ); under a schedule, βᵗ is the product of the βs used.
+
+    Args:
+        learning_rate: η: a number, a schedule, `schedules.on_plateau`, or a tree of numbers.
+        b1: β₁, the decay rate of m.
+        b2: β₂, the decay rate of v.
+        eps: ε, which keeps the divisor above zero.
+        eps_root: added under the square root, as in optax.
+        mu_dtype: the type in which m is held, whatever `state_precision` says.
+        weight_decay: λ: adds −ηλθ to each step, apart from the moments.
+        mask: which weights decay: a tree of bools, a prefix of one, or a function that gives one.
+        nesterov: whether m̂ looks a step ahead, as in `nadam` but with no momentum schedule.
+        multipliers: factors on the rate, leaf by leaf, in any of the forms of `mask`.
+        state_precision: how the moments are held: "auto", "32bit", "16bit" or "8bit".
+
+    References:
+        Loshchilov and Hutter, "Decoupled Weight Decay Regularization", 2019.
+
+    >>> opt = adamw(0.1, weight_decay=0.5)
+    >>> state, w = opt.step(2.0, opt.init(1.0), 1.0)
+    >>> print(f"{w:.3f}")
+    0.850
+    """
+    own: dict[str, Any] = {"weight_decay": weight_decay, "mask": mask, "multipliers": multipliers}
+    own |= {"nesterov": nesterov, "state_precision": state_precision}
+    return adam(learning_rate, b1, b2, eps, eps_root, mu_dtype, **own)
 
 
 def adamax(
@@ -221,21 +384,30 @@ def adamax(
     multipliers: PyTree = None,
     state_precision: Precision = "auto",
 ) -> Optimizer:
-    """Adamax (Kingma and Ba, 2015), with m̂ as in `adam`.
+    """Adamax: Adam with a decaying maximum for the gradients' size.
 
-    u ← max(β₂u, |g|);  θ ← θ − ηm̂ / (u + ε)
+    m ← β₁m + (1 − β₁)g;  u ← max(β₂u, |g|);  θ ← θ − ηm̂ / (u + ε), with m̂ as in `adam`
+
+    Args:
+        learning_rate: η: a number, a schedule, `schedules.on_plateau`, or a tree of numbers.
+        b1: β₁, the decay rate of m.
+        b2: β₂, the decay rate of u.
+        eps: ε, which keeps the divisor above zero.
+        weight_decay: λ: adds −ηλθ to each step, apart from the moments.
+        mask: which weights decay: a tree of bools, a prefix of one, or a function that gives one.
+        multipliers: factors on the rate, leaf by leaf, in any of the forms of `mask`.
+        state_precision: how the moments are held: "auto", "32bit", "16bit" or "8bit".
+
+    References:
+        Kingma and Ba, "Adam: A Method for Stochastic Optimization", 2015.
+
+    >>> opt = adamax(0.1)
+    >>> state, w = opt.step(2.0, opt.init(1.0), 1.0)
+    >>> print(f"{w:.3f}")
+    0.900
     """
-    return from_rule(
-        arithmetic.ADAMAX,
-        learning_rate,
-        weight_decay,
-        mask,
-        multipliers,
-        state_precision,
-        b1=b1,
-        b2=b2,
-        eps=eps,
-    )
+    shared = learning_rate, weight_decay, mask, multipliers, state_precision
+    return from_rule(arithmetic.ADAMAX, *shared, b1=b1, b2=b2, eps=eps)
 
 
 def nadam(
@@ -243,30 +415,52 @@ def nadam(
     b1: Hyperparameter = 0.9,
     b2: Hyperparameter = 0.999,
     eps: Hyperparameter = 1e-8,
-    schedule_decay: Hyperparameter = 0.004,
+    eps_root: Hyperparameter = 0.0,
+    mu_dtype: DTypeLike | None = None,
     *,
+    nesterov: bool = True,
+    schedule_decay: Hyperparameter = 0.004,
     weight_decay: Hyperparameter | None = None,
     mask: PyTree = None,
     multipliers: PyTree = None,
     state_precision: Precision = "auto",
 ) -> Optimizer:
-    """Nadam (Dozat, 2016) with its momentum schedule; v̂ is as in `adam`, ψ is `schedule_decay`.
+    """Nadam: Adam with Nesterov's look-ahead, and the momentum schedule that optax's lacks.
 
-    μₜ = β₁(1 − ½·0.96^(ψt));  Πₜ = μ₁⋯μₜ;  m ← μₜm + (1 − μₜ)g
+    μₜ = β₁(1 − ½·0.96^(ψt));  Πₜ = μ₁⋯μₜ;  m ← μₜm + (1 − μₜ)g;  v and v̂ are as in `adam`
+
     θ ← θ − η[(1 − μₜ)g / (1 − Πₜ) + μₜ₊₁m / (1 − Πₜ₊₁)] / (√v̂ + ε)
+
+    Args:
+        learning_rate: η: a number, a schedule, `schedules.on_plateau`, or a tree of numbers.
+        b1: β₁, the limit of the decay rate of m.
+        b2: β₂, the decay rate of v.
+        eps: ε, which keeps the divisor above zero.
+        eps_root: added under the square root, as in optax.
+        mu_dtype: the type in which m is held, whatever `state_precision` says.
+        nesterov: False leaves out the look-ahead and its schedule, which gives `adam`.
+        schedule_decay: ψ, how fast μₜ rises from β₁ / 2 to β₁.
+        weight_decay: λ: adds −ηλθ to each step, apart from the moments.
+        mask: which weights decay: a tree of bools, a prefix of one, or a function that gives one.
+        multipliers: factors on the rate, leaf by leaf, in any of the forms of `mask`.
+        state_precision: how the moments are held: "auto", "32bit", "16bit" or "8bit".
+
+    References:
+        Dozat, "Incorporating Nesterov Momentum into Adam", 2016.
+
+    >>> opt = nadam(0.1)
+    >>> state, w = opt.step(2.0, opt.init(1.0), 1.0)
+    >>> print(f"{w:.3f}")
+    0.894
     """
-    mu = nadam_momentum(b1, schedule_decay)
-    return from_rule(
-        arithmetic.NADAM,
-        learning_rate,
-        weight_decay,
-        mask,
-        multipliers,
-        state_precision,
-        mu=mu,
-        b2=b2,
-        eps=eps,
-    )
+    shared = learning_rate, weight_decay, mask, multipliers, state_precision
+    own: dict[str, Any] = {"b2": b2, "eps": eps}
+    own |= {"mu": nadam_momentum(b1, schedule_decay)} if nesterov else {"b1": b1}
+    rule = arithmetic.NADAM if nesterov else arithmetic.ADAM
+    if not is_zero(eps_root):
+        rule = variants.ROOTED_NADAM if nesterov else variants.ADAM
+        own["eps_root"] = eps_root
+    return _held_in(mu_dtype, "m", from_rule(rule, *shared, **own))
 
 
 def nadamw(
@@ -274,25 +468,49 @@ def nadamw(
     b1: Hyperparameter = 0.9,
     b2: Hyperparameter = 0.999,
     eps: Hyperparameter = 1e-8,
-    schedule_decay: Hyperparameter = 0.004,
-    *,
+    eps_root: Hyperparameter = 0.0,
+    mu_dtype: DTypeLike | None = None,
     weight_decay: Hyperparameter | None = 1e-4,
     mask: PyTree = None,
+    *,
+    nesterov: bool = True,
+    schedule_decay: Hyperparameter = 0.004,
     multipliers: PyTree = None,
     state_precision: Precision = "auto",
 ) -> Optimizer:
-    """`nadam`, and θ ← θ − ηλθ with λ = `weight_decay`."""
-    mu = nadam_momentum(b1, schedule_decay)
-    return from_rule(
-        arithmetic.NADAM,
-        learning_rate,
-        weight_decay,
-        mask,
-        multipliers,
-        state_precision,
-        mu=mu,
-        b2=b2,
-        eps=eps,
+    """NadamW: `nadam` with its weight decay on by default.
+
+    μₜ = β₁(1 − ½·0.96^(ψt));  Πₜ = μ₁⋯μₜ;  m ← μₜm + (1 − μₜ)g;  v and v̂ are as in `adam`
+
+    θ ← θ − η[(1 − μₜ)g / (1 − Πₜ) + μₜ₊₁m / (1 − Πₜ₊₁)] / (√v̂ + ε) − ηλθ
+
+    Args:
+        learning_rate: η: a number, a schedule, `schedules.on_plateau`, or a tree of numbers.
+        b1: β₁, the limit of the decay rate of m.
+        b2: β₂, the decay rate of v.
+        eps: ε, which keeps the divisor above zero.
+        eps_root: added under the square root, as in optax.
+        mu_dtype: the type in which m is held, whatever `state_precision` says.
+        weight_decay: λ: adds −ηλθ to each step, apart from the moments.
+        mask: which weights decay: a tree of bools, a prefix of one, or a function that gives one.
+        nesterov: False leaves out the look-ahead and its schedule, which gives `adam`.
+        schedule_decay: ψ, how fast μₜ rises from β₁ / 2 to β₁.
+        multipliers: factors on the rate, leaf by leaf, in any of the forms of `mask`.
+        state_precision: how the moments are held: "auto", "32bit", "16bit" or "8bit".
+
+    References:
+        Dozat, "Incorporating Nesterov Momentum into Adam", 2016. Loshchilov and Hutter, "Decoupled
+        Weight Decay Regularization", 2019.
+
+    >>> opt = nadamw(0.1, weight_decay=0.5)
+    >>> state, w = opt.step(2.0, opt.init(1.0), 1.0)
+    >>> print(f"{w:.3f}")
+    0.844
+    """
+    own: dict[str, Any] = {"weight_decay": weight_decay, "mask": mask, "multipliers": multipliers}
+    own |= {"nesterov": nesterov, "schedule_decay": schedule_decay}
+    return nadam(
+        learning_rate, b1, b2, eps, eps_root, mu_dtype, **own, state_precision=state_precision
     )
 
 
@@ -301,27 +519,49 @@ def amsgrad(
     b1: Hyperparameter = 0.9,
     b2: Hyperparameter = 0.999,
     eps: Hyperparameter = 1e-8,
+    eps_root: Hyperparameter = 0.0,
+    mu_dtype: DTypeLike | None = None,
+    bias_correction_mu: bool = True,
+    bias_correction_nu: bool = True,
     *,
     weight_decay: Hyperparameter | None = None,
     mask: PyTree = None,
     multipliers: PyTree = None,
     state_precision: Precision = "auto",
 ) -> Optimizer:
-    """AMSGrad (Reddi, Kale and Kumar, 2018) on the corrected moments of `adam`, as in optax.
+    """AMSGrad: Adam with a divisor that never falls.
 
-    v_max ← max(v_max, v̂);  θ ← θ − ηm̂ / (√v_max + ε)
+    v_max ← max(v_max, v̂);  θ ← θ − ηm̂ / (√v_max + ε), with m̂ and v̂ as in `adam`
+
+    Args:
+        learning_rate: η: a number, a schedule, `schedules.on_plateau`, or a tree of numbers.
+        b1: β₁, the decay rate of m.
+        b2: β₂, the decay rate of v.
+        eps: ε, which keeps the divisor above zero.
+        eps_root: added under the square root, as in optax.
+        mu_dtype: the type in which m is held, whatever `state_precision` says.
+        bias_correction_mu: whether the step uses m̂, or m.
+        bias_correction_nu: whether v_max follows v̂, or v.
+        weight_decay: λ: adds −ηλθ to each step, apart from the moments.
+        mask: which weights decay: a tree of bools, a prefix of one, or a function that gives one.
+        multipliers: factors on the rate, leaf by leaf, in any of the forms of `mask`.
+        state_precision: how the moments are held: "auto", "32bit", "16bit" or "8bit".
+
+    References:
+        Reddi, Kale and Kumar, "On the Convergence of Adam and Beyond", 2018.
+
+    >>> opt = amsgrad(0.1)
+    >>> state, w = opt.step(2.0, opt.init(1.0), 1.0)
+    >>> print(f"{w:.3f}")
+    0.900
     """
-    return from_rule(
-        arithmetic.AMSGRAD,
-        learning_rate,
-        weight_decay,
-        mask,
-        multipliers,
-        state_precision,
-        b1=b1,
-        b2=b2,
-        eps=eps,
-    )
+    shared = learning_rate, weight_decay, mask, multipliers, state_precision
+    own: dict[str, Any] = {"b1": b1, "b2": b2, "eps": eps}
+    if is_zero(eps_root) and bias_correction_mu and bias_correction_nu:
+        return _held_in(mu_dtype, "m", from_rule(arithmetic.AMSGRAD, *shared, **own))
+    own |= {"debias_m": bool(bias_correction_mu), "debias_v": bool(bias_correction_nu)}
+    optimizer = from_rule(variants.OPTAX_AMSGRAD, *shared, eps_root=eps_root, **own)
+    return _held_in(mu_dtype, "m", optimizer)
 
 
 def radam(
@@ -329,51 +569,82 @@ def radam(
     b1: Hyperparameter = 0.9,
     b2: Hyperparameter = 0.999,
     eps: Hyperparameter = 1e-8,
+    eps_root: Hyperparameter = 0.0,
+    threshold: Hyperparameter = 5.0,
     *,
+    nesterov: bool = False,
     weight_decay: Hyperparameter | None = None,
     mask: PyTree = None,
     multipliers: PyTree = None,
     state_precision: Precision = "auto",
 ) -> Optimizer:
-    """Rectified Adam (Liu et al., 2020): the step of `adam` times rₜ once ρₜ ≥ 5, and −ηm̂ before.
+    """Rectified Adam: the step of `adam` times rₜ once ρₜ ≥ `threshold`, and −ηm̂ before.
 
     ρ∞ = 2 / (1 − β₂) − 1;  ρₜ = ρ∞ − 2tβ₂ᵗ / (1 − β₂ᵗ)
+
     rₜ = √[(ρₜ − 4)(ρₜ − 2)ρ∞ / ((ρ∞ − 4)(ρ∞ − 2)ρₜ)]
+
+    Args:
+        learning_rate: η: a number, a schedule, `schedules.on_plateau`, or a tree of numbers.
+        b1: β₁, the decay rate of m.
+        b2: β₂, the decay rate of v.
+        eps: ε, which keeps the divisor above zero.
+        eps_root: added under the square root, as in optax.
+        threshold: the least ρₜ at which the step is adaptive.
+        nesterov: whether m̂ looks a step ahead, as in `nadam` but with no momentum schedule.
+        weight_decay: λ: adds −ηλθ to each step, apart from the moments.
+        mask: which weights decay: a tree of bools, a prefix of one, or a function that gives one.
+        multipliers: factors on the rate, leaf by leaf, in any of the forms of `mask`.
+        state_precision: how the moments are held: "auto", "32bit", "16bit" or "8bit".
+
+    References:
+        Liu et al., "On the Variance of the Adaptive Learning Rate and Beyond", 2020.
+
+    >>> opt = radam(0.1)
+    >>> state, w = opt.step(2.0, opt.init(1.0), 1.0)
+    >>> print(f"{w:.3f}")
+    0.800
     """
-    return from_rule(
-        arithmetic.RADAM,
-        learning_rate,
-        weight_decay,
-        mask,
-        multipliers,
-        state_precision,
-        b1=b1,
-        b2=b2,
-        eps=eps,
-    )
+    shared = learning_rate, weight_decay, mask, multipliers, state_precision
+    own: dict[str, Any] = {"b1": b1, "b2": b2, "eps": eps}
+    if is_zero(eps_root) and isinstance(threshold, int | float) and threshold == 5 and not nesterov:
+        return from_rule(arithmetic.RADAM, *shared, **own)
+    own |= {"eps_root": eps_root, "eps_uncorrected": False, "nesterov": bool(nesterov)}
+    return from_rule(variants.RADAM, *shared, threshold=threshold, **own)
 
 
 def lion(
     learning_rate: LearningRate = 1e-4,
     b1: Hyperparameter = 0.9,
     b2: Hyperparameter = 0.99,
-    *,
+    mu_dtype: DTypeLike | None = None,
     weight_decay: Hyperparameter | None = 1e-3,
     mask: PyTree = None,
+    *,
     multipliers: PyTree = None,
     state_precision: Precision = "auto",
 ) -> Optimizer:
-    """Lion (Chen et al., 2023), with optax's default weight decay λ.
+    """Lion: steps of one size, with one moment. The default weight decay is optax's.
 
     θ ← θ − η[sign(β₁m + (1 − β₁)g) + λθ];  m ← β₂m + (1 − β₂)g
+
+    Args:
+        learning_rate: η: a number, a schedule, `schedules.on_plateau`, or a tree of numbers.
+        b1: β₁, the share of m in the step.
+        b2: β₂, the decay rate of m.
+        mu_dtype: the type in which m is held, whatever `state_precision` says.
+        weight_decay: λ: adds −ηλθ to each step, apart from the moments.
+        mask: which weights decay: a tree of bools, a prefix of one, or a function that gives one.
+        multipliers: factors on the rate, leaf by leaf, in any of the forms of `mask`.
+        state_precision: how the moments are held: "auto", "32bit", "16bit" or "8bit".
+
+    References:
+        Chen et al., "Symbolic Discovery of Optimization Algorithms", 2023.
+
+    >>> opt = lion(0.1)
+    >>> state, w = opt.step(2.0, opt.init(1.0), 1.0)
+    >>> print(f"{w:.3f}")
+    0.900
     """
-    return from_rule(
-        arithmetic.LION,
-        learning_rate,
-        weight_decay,
-        mask,
-        multipliers,
-        state_precision,
-        b1=b1,
-        b2=b2,
-    )
+    shared = learning_rate, weight_decay, mask, multipliers, state_precision
+    return _held_in(mu_dtype, "m", from_rule(arithmetic.LION, *shared, b1=b1, b2=b2))

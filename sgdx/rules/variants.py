@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from sgdx.engine.optimizer import Optimizer
-from sgdx.engine.scalars import Held
+from sgdx.engine.scalars import Held, with_products
 from sgdx.rules import arithmetic
 from sgdx.rules.factory import from_rule
 from sgdx.rules.rule import Decay, Kind, Rule, call, sqrt, square
@@ -26,9 +26,10 @@ def uncorrected(b: Decay) -> Decay:
 def trace(
     g: Array, s: Any, lr: Array, momentum: Decay, dampening: Any, nesterov: bool, t: Array
 ) -> Array:
-    """Momentum with the rate outside the velocity. torch does not dampen the first gradient."""
+    """Momentum with the rate outside the velocity. torch dampens only what joins a velocity."""
     rule = arithmetic.nesterov if nesterov else arithmetic.momentum
-    return lr * rule(g, s, jnp.where(t == 1, 1, 1 - dampening), momentum)
+    share = jnp.where((t == 1) | (momentum.value == 0), 1, 1 - dampening)
+    return lr * rule(g, s, share, momentum)
 
 
 def torch_adagrad(g: Array, s: Any, lr: Array, lr_decay: Array, eps: Array, t: Array) -> Array:
@@ -74,12 +75,19 @@ def general_adam(
     b2: Decay,
     eps: Array,
     eps_root: Array,
-    eps_uncorrected: bool,
-    nesterov: bool,
+    eps_uncorrected: bool = False,
+    nesterov: bool = False,
 ) -> Array:
     arithmetic.adam(g, s, lr, b1, b2, eps)
     eps = eps * sqrt(b2.correction) if eps_uncorrected else eps
     return -lr * _numerator(g, s, b1, nesterov) / (sqrt(b2.debias(s.v) + eps_root) + eps)
+
+
+def rooted_nadam(
+    g: Array, s: Any, lr: Array, mu: Decay, b2: Decay, eps: Array, eps_root: Array
+) -> Array:
+    """Nadam with optax's `eps_root`."""
+    return general_adam(g, s, lr, mu, b2, eps, eps_root, nesterov=True)
 
 
 def _numerator(g: Array, s: Any, b1: Decay, nesterov: bool) -> Array:
@@ -147,6 +155,7 @@ TRACE = Rule(trace, arithmetic.MOMENTUM.moments, ("momentum",))
 KERAS_NESTEROV = dataclasses.replace(arithmetic.NESTEROV, iterate=None)
 TORCH_ADAGRAD = Rule(torch_adagrad, arithmetic.ADAGRAD.moments)
 ADAM = Rule(general_adam, arithmetic.ADAM.moments, _BETAS)
+ROOTED_NADAM = dataclasses.replace(arithmetic.NADAM, function=rooted_nadam)
 RADAM = Rule(general_radam, arithmetic.RADAM.moments, _BETAS)
 OPTAX_AMSGRAD = Rule(optax_amsgrad, arithmetic.AMSGRAD.moments, _BETAS)
 LATE_AMSGRAD = Rule(late_amsgrad, arithmetic.AMSGRAD.moments, _BETAS)
@@ -212,11 +221,17 @@ def on_gradient(rule: Rule, coupled: bool, prepare: Callable[[Array], Array] | N
     return dataclasses.replace(rule, function=_OnGradient(rule.function, prepare, coupled))
 
 
-def ported(rule: Rule, learning_rate: Any, *arguments: Any, **keywords: Any) -> Optimizer:
-    """`from_rule`, with a bias correction of 1 − βᵗ even if β changes, as in other libraries."""
+def with_held_decays(optimizer: Optimizer) -> Optimizer:
+    """With a bias correction of 1 − βᵗ even if β changes, as in other libraries."""
+    rule, given = optimizer.settings.rule, optimizer.settings.hyperparameters
     # Nadam's μ is a schedule by design, and they do keep its product.
-    held: dict[str, Any] = {name: Held(keywords[name]) for name in rule.decays if name != "mu"}
-    optimizer = from_rule(rule, learning_rate, *arguments, **keywords | held)
+    held = {name: Held(given[name]) for name in with_products(rule, given) if name != "mu"}
+    return optimizer.changed(hyperparameters=given | held)
+
+
+def ported(rule: Rule, learning_rate: Any, *arguments: Any, **keywords: Any) -> Optimizer:
+    """`from_rule`, with other libraries' bias correction and name for a velocity."""
+    optimizer = with_held_decays(from_rule(rule, learning_rate, *arguments, **keywords))
     # A velocity without the rate means something else, so it has another name in the state.
     is_trace = "dampening" in keywords or keywords.get("rate_in_velocity") is False
     return optimizer.changed(keys={"v": "trace"}) if is_trace else optimizer

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from sgdx import _trees
 from sgdx._trees import PyTree
@@ -46,6 +47,8 @@ def convert_state(state: Any, optimizer: Any, params: PyTree) -> Any:
     """
     if not callable(getattr(optimizer, "init", None)):
         raise TypeError("call convert_state(state, optimizer, params) with an optimizer")
+    if hasattr(state, "shape"):
+        raise TypeError("call convert_state(state, optimizer, params) with an optimizer's state")
     fresh, origins = init_with_origins(optimizer, params)
     return _filled(fresh, state, origins)
 
@@ -58,14 +61,14 @@ def _filled(fresh: Any, saved: Any, origins: Mapping[int, Origin]) -> Any:
         return _arrays(fresh, saved)
     if isinstance(fresh, dict):
         parts = {str(key): x for key, x in (fields_of(saved) or {}).items()}
-        if parts.keys() != set(map(str, fresh)):
+        if jax.tree.leaves(saved) and parts.keys() != set(map(str, fresh)):
             raise ValueError(f"the state has the groups {[*parts]}, but the optimizer {[*fresh]}")
-        return {key: _filled(x, parts[str(key)], origins) for key, x in fresh.items()}
+        return type(fresh)({k: _filled(x, parts.get(str(k)), origins) for k, x in fresh.items()})
     queue = takeover.in_order(saved)
     count = takeover.count_in(queue)
     found = _taken(fresh, queue, count, origins)
     for record in queue:
-        if set(record.fields) not in _DISPENSABLE:
+        if not _is_dispensable(record):
             raise ValueError(
                 f"cannot convert {record}: the optimizer has no link for it, so it would be lost"
             )
@@ -74,8 +77,10 @@ def _filled(fresh: Any, saved: Any, origins: Mapping[int, Origin]) -> Any:
 
 def _taken(fresh: Any, queue: list[Record], count: Any, origins: Mapping[int, Origin]) -> Any:
     """A link's state, or a chain's, from the records that it takes out of the queue."""
-    if type(fresh) is tuple:
-        return tuple(_taken(part, queue, count, origins) for part in fresh)
+    if type(fresh) in (tuple, list):
+        return type(fresh)(_taken(part, queue, count, origins) for part in fresh)
+    if isinstance(fresh, optax.MaskedState):
+        return optax.MaskedState(_taken(fresh.inner_state, queue, count, origins))
     if not jax.tree.leaves(fresh):
         return fresh
     if isinstance(fresh, State):
@@ -83,23 +88,45 @@ def _taken(fresh: Any, queue: list[Record], count: Any, origins: Mapping[int, Or
     if isinstance(fresh, Counted):
         roundings = _taken(RoundingState(fresh.roundings), queue, count, origins).roundings
         return Counted(_taken(fresh.wrapped, queue, count, origins), roundings)
-    names = set(fields_of(fresh) or ())
+    fields, kind = fields_of(fresh) or {takeover.ARRAY: fresh}, type(fresh).__name__
+    names = set(fields)
     # Format 1's plateau has one field less.
-    record = next((x for x in queue if names - {"observed"} <= x.fields.keys() <= names), None)
-    if record is None and names == {"count"}:
-        return fresh._replace(count=_arrays(fresh.count, count))
-    if record is None and isinstance(fresh, _OPTIONAL):
+    alike = (x for x in queue if names - {"observed"} <= x.fields.keys() <= names)
+    if (record := next((x for x in alike if x.may_be(kind)), None)) is not None:
+        queue.remove(record)
+        saved = record.fields
+    elif names == {"count"}:
+        saved = {"count": count}
+    elif isinstance(fresh, _OPTIONAL):
         return fresh
-    if record is None:
+    elif isinstance(fresh, optax.PartitionState | dict) and all(map(_is_dispensable, queue)):
+        # Where optax runs plain SGD in every group, it saves nothing.
+        saved = {}
+    else:
         raise ValueError(
-            f"the optimizer needs a {type(fresh).__name__}, but the state has only "
+            f"the optimizer needs a {kind}, but the state has only "
             f"{', '.join(map(str, queue)) or 'empty links'}"
         )
-    queue.remove(record)
     if isinstance(fresh, PlateauState):
-        return takeover.plateau_state(fresh, record.fields)
-    parts = {k: _filled(x, record.fields[k], origins) for k, x in (fields_of(fresh) or {}).items()}
-    return type(fresh)(**parts)
+        return takeover.plateau_state(fresh, saved)
+    if isinstance(fresh, optax.InjectStatefulHyperparamsState):
+        saved = saved | {"hyperparams": _hyperparameters(fresh.hyperparams, saved["hyperparams"])}
+    parts = {name: _filled(x, saved.get(name), origins) for name, x in fields.items()}
+    return parts[takeover.ARRAY] if takeover.ARRAY in parts else type(fresh)(**parts)
+
+
+def _is_dispensable(record: Record) -> bool:
+    return set(record.fields) in _DISPENSABLE
+
+
+def _hyperparameters(fresh: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
+    """The saved ones, but for those that are only a 16-bit rounding of the optimizer's own."""
+
+    def is_rounding(name: str, x: Any) -> bool:
+        dtype = getattr(x, "dtype", None)
+        return _trees.is_16_bit(dtype) and name in fresh and np.all(fresh[name].astype(dtype) == x)
+
+    return {**fresh, **{name: x for name, x in saved.items() if not is_rounding(name, x)}}
 
 
 def _arrays(fresh: PyTree, saved: PyTree) -> PyTree:
@@ -118,7 +145,7 @@ def _arrays(fresh: PyTree, saved: PyTree) -> PyTree:
             raise ValueError(
                 f"the state has no array of shape {np.shape(like)} at {_trees.name(path)}"
             )
-        if like is None or jnp.issubdtype(like.dtype, jax.dtypes.prng_key):
+        if like is None or jnp.issubdtype(jax.typeof(like).dtype, jax.dtypes.prng_key):
             return None if like is None else x
         return takeover.placed(x, like)
 

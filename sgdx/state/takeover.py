@@ -32,6 +32,8 @@ _NAMES = {
 }
 # States with those fields and another meaning, which only a live state can reveal.
 _LOOKALIKES = ("ScaleByBeliefState", "ScaleByNovogradState", "ScaleBySM3State")
+# The field of a link whose whole state is one array.
+ARRAY = "an array"
 
 
 @dataclasses.dataclass(eq=False)
@@ -43,6 +45,10 @@ class Record:
 
     def __str__(self) -> str:
         return f"a {self.kind} with {sorted(self.fields)}"
+
+    def may_be(self, kind: str) -> bool:
+        """False if it is known to mean something else than a record of that kind."""
+        return self.kind in (kind, "record") or not {kind, self.kind} & {*_LOOKALIKES}
 
 
 def fields_of(node: Any) -> dict[Any, Any] | None:
@@ -59,25 +65,28 @@ def in_order(saved: Any) -> list[Record]:
     if not jax.tree.leaves(saved):
         return []
     if fields is None and not isinstance(saved, tuple | list):
-        raise TypeError("call convert_state(state, optimizer, params) with an optimizer's state")
+        return [Record({ARRAY: saved}, "link")]
     if fields is None or all(str(key).isdigit() for key in fields):
         parts = saved if fields is None else [fields[key] for key in sorted(fields, key=int)]
         return [record for part in parts for record in in_order(part)]
+    if fields.keys() == {"inner_state"}:
+        # A mask shows in the paths of the arrays, so `masked` needs no record.
+        return in_order(fields["inner_state"])
     if fields.keys() == {"wrapped", "roundings"}:
         return [*in_order(fields["wrapped"]), Record({"roundings": fields["roundings"]}, "count")]
     return [Record(fields, "record" if isinstance(saved, Mapping) else type(saved).__name__)]
 
 
 def count_in(queue: list[Record]) -> Array:
-    counts = (
-        x.fields["count"] for x in queue if "count" in x.fields and "plateau_count" not in x.fields
-    )
+    # The counts of `reduce_on_plateau` and `apply_every` go back to zero.
+    steady = (x.fields for x in queue if not x.fields.keys() & {"plateau_count", "grad_acc"})
+    counts = (fields["count"] for fields in steady if "count" in fields)
     return jnp.array(next(counts, 0), jnp.int32)
 
 
 def placed(x: Any, like: Array) -> Array:
     """A copy of `x` with the type and the sharding of `like`."""
-    x = jnp.array(x, like.dtype)
+    x = jnp.array(x, _trees.dtype_of(like))
     return jax.device_put(x, like.sharding) if getattr(like, "committed", False) else x
 
 
@@ -89,7 +98,7 @@ def plateau_state(fresh: PlateauState, saved: Mapping[str, Any]) -> PlateauState
 def optimizer_state(origin: Origin, queue: list[Record], count: Array) -> State:
     """Takes the optimizer's records out of the queue. `count` serves if they have none."""
     fresh, settings, params = origin
-    while queue and _is_transparent(queue[0]):
+    while queue and "hyperparams" in queue[0].fields:
         inner = in_order(queue[0].fields["inner_state"])
         count = count_in([*inner, queue[0], Record({"count": count}, "count")])
         queue[:1] = inner
@@ -99,7 +108,8 @@ def optimizer_state(origin: Origin, queue: list[Record], count: Array) -> State:
     elif own is None and settings.rule.function is layerwise.adafactor:
         saved, trees = {"count": count}, _optax_adafactor(settings, queue, params)
     elif own is None:
-        saved, trees = {"count": count}, _optax_moments(settings, queue)
+        saved = {"count": count} | _optax_fields(settings, queue)
+        trees = {name: x for name, x in saved.items() if name != "count"}
     else:
         queue.remove(own)
         saved, trees = own.fields, fields_of(own.fields["moments"]) or {}
@@ -130,22 +140,18 @@ def optimizer_state(origin: Origin, queue: list[Record], count: Array) -> State:
     return state._replace(moments=settings.as_stored(moments))
 
 
-def _is_transparent(record: Record) -> bool:
-    """Whether it is the state of `masked` or `inject_hyperparams`."""
-    return record.fields.keys() == {"inner_state"} or "hyperparams" in record.fields
-
-
-def _optax_moments(settings: Settings, queue: list[Record]) -> dict[str, PyTree]:
-    trees: dict[str, PyTree] = {}
+def _optax_fields(settings: Settings, queue: list[Record]) -> dict[str, PyTree]:
+    """Takes the records that hold the rule's moments: their trees, and their count if any."""
+    fields: dict[str, PyTree] = {}
     for record in list(queue):
-        moments = {name: x for name, x in record.fields.items() if name != "count"}
-        is_ours = moments and moments.keys() <= _NAMES.keys() and record.kind not in _LOOKALIKES
-        if is_ours and len(trees) < len(settings.rule.moments):
-            trees |= moments
+        moments = record.fields.keys() - {"count"}
+        is_ours = moments and moments <= _NAMES.keys() and record.kind not in _LOOKALIKES
+        if is_ours and len(fields.keys() - {"count"}) < len(settings.rule.moments):
+            fields |= record.fields
             queue.remove(record)
-    if settings.rule.moments and not trees and queue:
+    if settings.rule.moments and not fields and queue:
         raise TypeError(f"cannot convert {queue[0]}: it has no moments of {settings.rule.name}")
-    return trees
+    return fields
 
 
 def _take(queue: list[Record], field: str, settings: Settings) -> dict[str, Any]:
@@ -302,7 +308,7 @@ def _with_scalars(
 
 def _log_products_after(settings: Settings, count: Array, size: int) -> Array:
     used = dict(settings.hyperparameters)
-    if settings.rule == arithmetic.NADAM:
+    if settings.rule.decays == arithmetic.NADAM.decays:
         # optax's Nadam has no momentum schedule: its m was averaged with b1 itself.
         used["mu"] = used["mu"].args[0]
 

@@ -1,0 +1,37 @@
+"""`optax.transforms`."""
+
+from typing import TYPE_CHECKING
+
+import optax
+
+if TYPE_CHECKING:
+    from optax.transforms import *
+    from optax.transforms import (
+        ConditionFn,
+        MaskedNode,
+        per_example_global_norm_clip,
+        per_example_layer_norm_clip,
+        unitwise_clip,
+        unitwise_norm,
+    )
+
+from sgdx.links.accumulation import MultiSteps
+from sgdx.links.groups import partition
+from sgdx.links.skipping import apply_if_finite
+from sgdx.ports.optax.combining import (
+    chain,
+    clip_by_global_norm,
+    freeze,
+    masked,
+    named_chain,
+    selective_transform,
+)
+from sgdx.ports.optax.forwarding import forward
+from sgdx.ports.optax.widening import Filter, ported, wrapper
+
+conditionally_mask = wrapper(optax.conditionally_mask)
+conditionally_transform = wrapper(optax.conditionally_transform)
+flatten = wrapper(optax.flatten)
+ema = ported(optax.ema, Filter)
+
+__getattr__, __dir__ = forward(globals(), optax.transforms)
