@@ -9,7 +9,7 @@ import jax
 import optax
 
 from experiments import results
-from experiments.benchmark import contenders, fitting, interfaces, skip_gram, steps
+from experiments.benchmark import contenders, fitting, interfaces, skip_gram, steps, switch
 
 SECTIONS = {
     "rules": steps.rules,
@@ -22,6 +22,7 @@ SECTIONS = {
     "iterator": fitting.iterator,
     "sweep": fitting.sweep,
     "training": interfaces.training,
+    "switch": switch.switch,
 }
 
 

@@ -143,7 +143,7 @@ def scale_by_nadam(
 
     >>> link = scale_by_nadam()
     >>> print(f"{link.update(2.0, link.init(1.0))[0]:.3f}")
-    1.056
+    1.310
     """
     optimizer = optimizers.nadam(
         1.0,

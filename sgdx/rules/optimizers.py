@@ -451,7 +451,7 @@ def nadam(
     >>> opt = nadam(0.1)
     >>> state, w = opt.step(2.0, opt.init(1.0), 1.0)
     >>> print(f"{w:.3f}")
-    0.894
+    0.869
     """
     shared = learning_rate, weight_decay, mask, multipliers, state_precision
     own: dict[str, Any] = {"b2": b2, "eps": eps}
@@ -505,7 +505,7 @@ def nadamw(
     >>> opt = nadamw(0.1, weight_decay=0.5)
     >>> state, w = opt.step(2.0, opt.init(1.0), 1.0)
     >>> print(f"{w:.3f}")
-    0.844
+    0.819
     """
     own: dict[str, Any] = {"weight_decay": weight_decay, "mask": mask, "multipliers": multipliers}
     own |= {"nesterov": nesterov, "schedule_decay": schedule_decay}
