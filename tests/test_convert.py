@@ -67,7 +67,9 @@ def restored(state, folder):
         checkpointer.save(folder / "1", {"state": state})
         checkpointer.wait_until_finished()
         by_orbax = checkpointer.restore(folder / "1")["state"]
-    return state, serialization.msgpack_restore(serialization.to_bytes(state)), by_orbax
+    # Flax cannot write the OrderedDict of `named_chain`.
+    written = serialization.to_bytes(dict(state) if isinstance(state, dict) else state)
+    return state, serialization.msgpack_restore(written), by_orbax
 
 
 @pytest.mark.parametrize("name", RECIPES)

@@ -30,7 +30,8 @@ class Link(optax.GradientTransformationExtraArgs):
     """
 
     settings: Any
-    _has_seen_16_bits = False
+    # None until `init` has been given some weights.
+    _has_seen_16_bits: bool | None = None
 
     def __new__(cls, settings: Any = None) -> Self:
         # A tuple's items are fixed before it exists, so they find it through the closure.
@@ -114,7 +115,8 @@ class Link(optax.GradientTransformationExtraArgs):
         return self.evaluate(counting.detach(state)[0], params)
 
     def _init(self, params: PyTree) -> Any:
-        self._has_seen_16_bits |= any(map(_trees.is_16_bit, guard.weight_types(params)))
+        if dtypes := guard.weight_types(params):
+            self._has_seen_16_bits = self._has_seen_16_bits or any(map(_trees.is_16_bit, dtypes))
         state = self.start(params)
         return counting.with_counter(state) if self.rounds else state
 
@@ -141,9 +143,10 @@ class Link(optax.GradientTransformationExtraArgs):
     def _has_16_bit_weights(self, grads: PyTree, state: Any) -> bool:
         known = [x.narrowest for x in records(state) if isinstance(x, State)]
         # The state of optax's own links does not tell.
+        if not known and self._has_seen_16_bits is not None:
+            return self._has_seen_16_bits
         arrays = known or jax.tree.leaves(grads)
-        is_narrow = any(_trees.is_16_bit(getattr(x, "dtype", None)) for x in arrays)
-        return is_narrow or (not known and self._has_seen_16_bits)
+        return any(_trees.is_16_bit(getattr(x, "dtype", None)) for x in arrays)
 
     def _advance(
         self,

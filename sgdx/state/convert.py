@@ -122,7 +122,7 @@ def _is_dispensable(record: Record) -> bool:
 def _hyperparameters(fresh: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
     """The saved ones, but for those that are only a 16-bit rounding of the optimizer's own."""
 
-    def is_rounding(name: str, x: Any) -> bool:
+    def is_rounding(name: str, x: Any) -> Any:
         dtype = getattr(x, "dtype", None)
         return _trees.is_16_bit(dtype) and name in fresh and np.all(fresh[name].astype(dtype) == x)
 

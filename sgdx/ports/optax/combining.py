@@ -105,7 +105,7 @@ def freeze(mask: PyTree) -> Link:
 
 def selective_transform(optimizer: Any, *, freeze_mask: PyTree) -> Link:
     """`optimizer` on all but the weights at which `freeze_mask` is true, which stay as they are."""
-    groups = {"train": optimizer, "freeze": optax.set_to_zero()}
+    groups: dict[Hashable, Any] = {"train": optimizer, "freeze": optax.set_to_zero()}
     return partition(groups, _labels(freeze_mask, "freeze", "train"))
 
 

@@ -60,8 +60,7 @@ class Injected(Link):
     @functools.cached_property
     def _first_link(self) -> Link:
         call = self.settings.value
-        with jax.ensure_compile_time_eval():
-            return call.link(call.first(None).inner_state)
+        return call.link(call.first(None).inner_state)
 
     @property
     def rounds(self) -> bool:

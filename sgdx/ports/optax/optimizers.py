@@ -3,6 +3,7 @@
 Each also takes `state_precision`. The native optimizer of the same name documents the arguments.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
+from sgdx import _checks
 from sgdx._trees import PyTree
 from sgdx.engine.link import Link
 from sgdx.engine.optimizer import Direction, Optimizer
@@ -20,7 +22,7 @@ from sgdx.ports.optax.widening import Filter, ported
 from sgdx.rules import arithmetic, variants
 from sgdx.rules import optimizers as native
 from sgdx.rules.directions import direction_of
-from sgdx.rules.factory import LearningRate
+from sgdx.rules.factory import LearningRate, from_rule
 from sgdx.state.storage import Precision
 
 # For a rule's moments, optax's record and its names for them.
@@ -116,8 +118,12 @@ def rmsprop(
     state_precision: Precision = "auto",
 ) -> Optimizer:
     """v ← momentum·v + ηg / √(E + ε);  θ ← θ − v. If centred, E is the variance of g."""
-    own = decay, eps, initial_scale, eps_in_sqrt, centered, momentum, nesterov, bias_correction
-    return _port(native.rmsprop, learning_rate, state_precision, *own)
+    # Always the general rule, whose decay rates are part of the states that 0.1 saved.
+    _checks.check_hyperparameters(_checks.FRACTION if centered else _checks.DECAY, decay=decay)
+    switches = map(bool, (centered, eps_in_sqrt, bias_correction, nesterov))
+    rule, own = variants.rmsprop(decay, eps, momentum, *switches)
+    factory = functools.partial(from_rule, rule, initial={"E": initial_scale})
+    return _port(factory, learning_rate, state_precision, **own)
 
 
 def adam(

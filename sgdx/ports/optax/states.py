@@ -51,7 +51,8 @@ class OptaxState(State):
 
     def _replace(self, **fields: Any) -> Self:  # type: ignore[override]
         moments = {name: fields.pop(name) for name in fields.keys() & self.moments.keys()}
-        return super()._replace(**({"moments": self.moments | moments} if moments else {}) | fields)
+        fields.setdefault("moments", self.moments | moments)
+        return super()._replace(**fields)
 
 
 class TraceState(OptaxState, optax.TraceState):
