@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.experimental.shard_alike import shard_alike
 
 from sgdx.engine.flow import Flow
 from sgdx.engine.leaf import Leaf, StageFunction, Stored
@@ -105,7 +104,9 @@ def _keeping_shardings(
     after = gated(before, scalars, when)
     if mesh.size <= 1:
         return after
-    return jax.tree.map(lambda old, new: shard_alike(old, new)[1], before, after)
+    # A select passes its operands' sharding on. The barrier keeps XLA from folding it away first.
+    never = lax.optimization_barrier(np.False_)
+    return jax.tree.map(functools.partial(lax.select, never), before, after)
 
 
 def _advance(
