@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from jax.extend.core import Literal
 
-from sgdx.kernel.portable import Pass, through_xla
+from sgdx.kernel.portable import Pass, is_plain, through_xla
 from sgdx.kernel.primitive import LARGE, pass_p
 from sgdx.kernel.program import Program, read
 
@@ -109,7 +109,7 @@ class Fused:
                 self._check_rows(arrays)
             types = self._types(arrays)
             place, dtype = None, self._trace(types).out_avals[-1].dtype
-            is_dense = not self._tables and all(map(_is_plain, arrays))
+            is_dense = not self._tables and all(map(is_plain, arrays))
             can_wait = is_dense and arrays[0].size >= LARGE and RESULT in self._outputs
             if RESULT in self._outputs and not (can_wait and replays(types)):
                 # Over the first array if it can be: in a training step that gradient is spent.
@@ -151,7 +151,7 @@ class Fused:
             found = read(jaxpr, count, outputs) if is_closed and not jaxpr.effects else None
             return Body(jaxpr, found, types[0][0], jaxpr.out_avals[0].dtype)
 
-        if native and all(map(_is_plain, operands)):
+        if native and all(map(is_plain, operands)):
             bodies = tuple(body(self._types(arrays)) for arrays in leaves.values())
             if all(x.program for x in bodies):
                 return pass_p.bind(*operands, spec=spec, bodies=bodies, runs=())
@@ -199,10 +199,3 @@ def _strong(x: Any) -> Array:
     if isinstance(x, jax.Array) and not x.weak_type:
         return x
     return jnp.asarray(x, jnp.result_type(x))
-
-
-def _is_plain(x: Array) -> bool:
-    """Whether an array's type is just a fixed shape and a dtype, with no mesh to follow."""
-    mesh = jax.typeof(x).sharding.mesh
-    has_mesh = mesh.size > 1 or mesh.explicit_axes or mesh.manual_axes
-    return not has_mesh and all(isinstance(length, int) for length in x.shape)

@@ -1,12 +1,17 @@
 """What a pass means, in plain JAX. Every back end but one CPU device runs this."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+
+# The most elements that XLA has one block of GPU threads sum, and the fewest worth a partial sum.
+_ONE_BLOCK, _SHORTEST_SUM = 8192, 128
 
 
 class Pass(NamedTuple):
@@ -43,22 +48,60 @@ def through_xla(spec: Pass, bodies: Sequence[Callable[..., Any]], *operands: Arr
     def run() -> list[Array]:
         results = []
         for body, position, arrays in zip(bodies, spec.positions, leaves, strict=True):
-            own = [lax.index_in_dim(x, position, keepdims=False) if x.ndim else x for x in scalars]
+            own = _own(scalars, np.uint32(position))
             picked = [take(x, ids) if i in spec.tables else x for i, x in enumerate(arrays)]
             outputs = body(*own, *picked, flat_index(arrays[0].shape, ids if spec.tables else None))
             kept = [outputs[i] for i in spec.outputs]
             for place, x in zip(spec.writes, kept, strict=False):
                 results.append(_put(arrays[place], ids, x) if place in spec.tables else x)
             if not spec.writes:
-                results.append(kept[0].sum())
-        with jax.numpy_dtype_promotion("standard"):
-            return results if spec.writes else [functools.reduce(jnp.add, results)]
+                results.append(kept[0])
+        return results if spec.writes else [_total(results)]
+
+    def skip() -> list[Array]:
+        if not spec.writes:
+            return [jnp.zeros_like(jax.eval_shape(run)[0])]
+        return [leaf[place] for leaf in leaves for place in spec.writes]
 
     if not spec.is_gated:
         return run()
-    if not spec.writes:
-        return lax.cond(when, run, lambda: [jnp.zeros_like(jax.eval_shape(run)[0])])
-    return lax.cond(when, run, lambda: [leaf[place] for leaf in leaves for place in spec.writes])
+    # Without the barrier, XLA turns a conditional of cheap operations into a select.
+    return lax.cond(when, lambda: lax.optimization_barrier(run()), skip)
+
+
+@jax.jit
+def _own(scalars: Sequence[Array], position: Array) -> list[Array]:
+    """One leaf's scalars.
+
+    The barrier keeps its position, and so its salt, from being compiled in as a constant. Leaves of
+    one shape then share their machine code.
+    """
+    index = lax.optimization_barrier(position)
+    return [lax.dynamic_index_in_dim(x, index, keepdims=False) if x.ndim else x for x in scalars]
+
+
+def _total(arrays: Sequence[Array]) -> Array:
+    """The sum of all elements. A large array takes a GPU two kernels, so they share the second."""
+    with jax.numpy_dtype_promotion("standard"):
+        if not all(map(is_plain, arrays)):
+            return functools.reduce(jnp.add, (x.sum() for x in arrays))
+        # Without the barrier, XLA would split this into a sum for each array again.
+        return lax.optimization_barrier(jnp.concatenate(list(map(_partial_sums, arrays)))).sum()
+
+
+@jax.jit
+def _partial_sums(x: Array) -> Array:
+    """Over as many of the last axes as one kernel can sum, unless that would leave too much."""
+    first = next(i for i in range(x.ndim + 1) if math.prod(x.shape[i:]) <= _ONE_BLOCK)
+    first = first if math.prod(x.shape[first:]) >= _SHORTEST_SUM else 0
+    return x.sum(range(first, x.ndim)).ravel()
+
+
+def is_plain(x: Array) -> bool:
+    """Whether an array's type is just a fixed shape and a dtype, with no mesh to follow."""
+    mesh = jax.typeof(x).sharding.mesh
+    has_mesh = mesh.size > 1 or mesh.explicit_axes or mesh.manual_axes
+    return not has_mesh and all(isinstance(length, int) for length in x.shape)
 
 
 @functools.partial(jax.jit, static_argnums=0)
