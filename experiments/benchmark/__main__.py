@@ -9,7 +9,7 @@ import jax
 import optax
 
 from experiments import results
-from experiments.benchmark import contenders, fitting, interfaces, skip_gram, steps, switch
+from experiments.benchmark import contenders, fitting, h100, interfaces, skip_gram, steps, switch
 
 SECTIONS = {
     "rules": steps.rules,
@@ -24,11 +24,14 @@ SECTIONS = {
     "training": interfaces.training,
     "switch": switch.switch,
 }
+# Only when asked for: this one needs the `h100` extra.
+OPTIONAL = {"h100": h100.h100}
 
 
 def main(arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="python -m experiments.benchmark", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    sections = SECTIONS | OPTIONAL
+    parser.add_argument("--only", nargs="+", choices=sections, default=list(SECTIONS))
     parser.add_argument("--rules", nargs="+", choices=contenders.RULES, help="for every section")
     parser.add_argument("--dtypes", nargs="+", choices=steps.DTYPES, help="for every section")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to see that it runs")
@@ -39,8 +42,8 @@ def main(arguments: Sequence[str]) -> None:
     saved: results.Results = {"machine": machine}
     options.out.parent.mkdir(parents=True, exist_ok=True)
     for name in options.only:
-        print(f"\n{SECTIONS[name].__doc__}", flush=True)
-        rows = saved[name] = list(SECTIONS[name](options))
+        print(f"\n{sections[name].__doc__}", flush=True)
+        rows = saved[name] = list(sections[name](options))
         header = list(dict.fromkeys(column for row in rows for column in row))
         results.print_table(header, ([_show(row.get(k, "")) for k in header] for row in rows))
         results.save(saved, options.out)

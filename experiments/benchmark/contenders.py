@@ -60,10 +60,14 @@ def ours(rule: str, params: Any, interface: str = "step", precision: str = "auto
 
 
 def theirs(rule: str, params: Any, rate: Any = RATE) -> Contender:
+    return with_master_weights(optax_rule(rule, rate), params)
+
+
+def with_master_weights(optimizer: Any, params: Any) -> Contender:
     """optax; for 16-bit weights with a float32 master copy, without which it loses small steps."""
     dtype = jax.tree.leaves(params)[0].dtype
     master = optax.tree.cast(params, jnp.float32)
-    step_master, state = by_update(optax_rule(rule, rate), master)
+    step_master, state = by_update(optimizer, master)
     if dtype == jnp.float32:
         return step_master, state
 
@@ -72,6 +76,18 @@ def theirs(rule: str, params: Any, rate: Any = RATE) -> Contender:
         return state, optax.tree.cast(state[1], dtype)
 
     return step, (state, master)
+
+
+def by_rows(step: Callable[..., Any]) -> Callable[..., Any]:
+    """An sgdx step whose gradient is `(rows, ids)`."""
+    return lambda inputs, state, table: step(inputs[0], state, table, rows=inputs[1])
+
+
+def densely(step: Callable[..., Any]) -> Callable[..., Any]:
+    """The same for optax, which needs a dense gradient."""
+    return lambda inputs, state, table: step(
+        jnp.zeros(table.shape).at[inputs[1]].add(inputs[0].astype(float)), state, table
+    )
 
 
 def to_torch(x: jax.Array) -> Any:
@@ -95,6 +111,9 @@ def torch_step(rule: str, grads: Any, params: Any) -> Callable[[], Any]:
     if name == "SGD" and weights[0].element_size() == 2 and weights[0].is_cpu:
         # In torch 2.13 this fused kernel leaves most 16-bit weights as they were.
         settings = settings | {"fused": False}
+    if name == "Adagrad" and not weights[0].is_cpu:
+        # torch 2.11 fuses Adagrad on a CPU only.
+        settings = {"foreach": True}
     optimizer = getattr(importlib.import_module("torch.optim"), name)(weights, RATE, **settings)
     return _blocking(optimizer, weights[-1])
 

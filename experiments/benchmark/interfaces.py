@@ -37,17 +37,9 @@ def _row_steps(rule: str, table: jax.Array, count: int, with_torch: bool) -> dic
     grads = workloads.arrays((count, table.shape[1]), table.dtype, 0)
     our_step, our_state = contenders.ours(rule, table)
     their_step, their_state = contenders.theirs(rule, table)
-
-    def by_rows(inputs: Any, state: Any, table: jax.Array) -> Any:
-        return our_step(inputs[0], state, table, rows=inputs[1])
-
-    def densely(inputs: Any, state: Any, table: jax.Array) -> Any:
-        dense = jnp.zeros(table.shape).at[inputs[1]].add(inputs[0].astype(float))
-        return their_step(dense, state, table)
-
     calls: dict[str, Any] = {
-        "sgdx": Stepper(by_rows, (grads, ids), our_state, table),
-        "optax": Stepper(densely, (grads, ids), their_state, table),
+        "sgdx": Stepper(contenders.by_rows(our_step), (grads, ids), our_state, table),
+        "optax": Stepper(contenders.densely(their_step), (grads, ids), their_state, table),
     }
     if contenders.HAS_TORCH and with_torch and rule == "adam":
         calls["torch"] = contenders.torch_sparse_adam(grads, ids, table)

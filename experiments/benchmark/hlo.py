@@ -1,0 +1,83 @@
+"""Counts the kernels of a compiled program, and the bytes that they read and write."""
+
+import math
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+_COMPUTATION = re.compile(r"^(ENTRY )?(%\S+) [^\n]*\{\n(.*?)^\}", re.M | re.S)
+_INSTRUCTION = re.compile(r"(%\S+) = (.*?) ([a-z-]+)\((.*?)\)(.*)")
+_NAME = re.compile(r"%[\w.-]+")
+_FREE = {"bitcast", "constant", "get-tuple-element", "parameter", "tuple"}
+
+
+class Work(NamedTuple):
+    """A loop's body is counted once."""
+
+    moved: int
+    kernels: int
+    loops: int
+
+
+class _Instruction(NamedTuple):
+    op: str
+    size: int
+    operands: list[str]
+    called: list[str]
+
+
+_Computation = dict[str, _Instruction]
+
+
+def work(text: str, branch: Callable[..., Any] = max) -> Work:
+    """From `compiled.as_text()`. `branch`, `max` or `min`, picks each conditional's side."""
+    found = _COMPUTATION.findall(text)
+    computations = {name: _parse(body) for _, name, body in found}
+
+    def of(name: str) -> Work:
+        own, parts = computations[name], [Work(0, 0, 0)]
+        for x in own.values():
+            if x.op == "conditional":
+                parts.append(branch(map(of, x.called)))
+            elif x.op in ("call", "while"):
+                parts += [*map(of, x.called), Work(0, 0, int(x.op == "while"))]
+            elif x.op not in _FREE:
+                moved = x.size + sum(own[operand].size for operand in x.operands)
+                spared = _untouched(computations[x.called[0]]) if x.op == "fusion" else 0
+                parts.append(Work(moved - spared, 1, 0))
+        return Work(*map(sum, zip(*parts, strict=True)))
+
+    return of(next(name for is_entry, name, _ in found if is_entry))
+
+
+def _parse(body: str) -> _Computation:
+    return {
+        name: _Instruction(op, _size(shapes), _NAME.findall(operands), _NAME.findall(rest))
+        for name, shapes, op, operands, rest in _INSTRUCTION.findall(body)
+    }
+
+
+def _size(shapes: str) -> int:
+    # An s8 array is the workspace of a matrix product.
+    arrays = re.findall(r"\b(?!s8)[a-z]+(\d*)\w*\[([\d,]*)\]", shapes)
+    return sum(
+        int(bits or 8) // 8 * math.prod(map(int, re.findall(r"\d+", sides)))
+        for bits, sides in arrays
+    )
+
+
+def _untouched(fusion: _Computation) -> int:
+    """The bytes of a fusion's tables outside the rows that it gathers, or scatters in place."""
+
+    def source(name: str) -> str:
+        return source(fusion[name].operands[0]) if fusion[name].op == "bitcast" else name
+
+    tables: dict[str, int] = {}
+    touched = 0
+    for x in fusion.values():
+        if x.op in ("gather", "scatter") and fusion[source(x.operands[0])].op == "parameter":
+            copies, rows = (1, x) if x.op == "gather" else (2, fusion[x.operands[-1]])
+            table = source(x.operands[0])
+            tables[table] = max(tables.get(table, 0), copies * fusion[table].size)
+            touched += copies * rows.size
+    return max(sum(tables.values()) - touched, 0)

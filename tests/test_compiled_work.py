@@ -1,0 +1,72 @@
+"""What XLA makes of a step where there is no native loop: its kernels, and the bytes they move."""
+
+import importlib.util
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import sgdx
+from experiments.benchmark import h100, hlo
+from tests.common import normal, through_xla
+
+pytestmark = pytest.mark.usefixtures("on_a_cpu", "quick_compilation")
+needs_h100_extra = pytest.mark.skipif(
+    importlib.util.find_spec("jax_cuda12_plugin") is None, reason="needs the h100 extra"
+)
+
+
+def text_of(function, *arguments, donate=()):
+    return jax.jit(function, donate_argnums=donate).lower(*arguments).compile().as_text()
+
+
+def test_the_count_of_programs_whose_work_is_known():
+    x, ids = jax.ShapeDtypeStruct((1000, 8), "float32"), np.arange(4, dtype=np.int32)
+    assert hlo.work(text_of(lambda x, y: x * y + x, x, x)) == (3 * 32_000, 1, 0)
+    assert hlo.work(text_of(lambda x, i: x[i] * 2, x, ids)).moved < 1000
+    growing = text_of(lambda n: jax.lax.while_loop(lambda x: x < 9, jnp.exp, n), 1.0)
+    assert hlo.work(growing).loops == 1
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_step_that_only_accumulates_touches_nothing_else(dtype):
+    if dtype == "bfloat16" and jax.__version_info__ < (0, 11):
+        pytest.skip("this XLA copies two 16-bit moments on a CPU")
+    opt, w = h100.RECIPES["accumulating"](sgdx), jax.ShapeDtypeStruct((512, 512), dtype)
+    with through_xla():
+        text = text_of(opt.step, w, jax.eval_shape(opt.init, w), w, donate=(1, 2))
+    passes = [hlo.work(text, side).moved / (w.size * w.dtype.itemsize) for side in (min, max)]
+    assert passes[0] == pytest.approx(3, abs=0.01)
+    assert passes[1] > 10
+
+
+def test_the_norm_of_leaves_that_are_summed_in_different_ways():
+    shapes = [(), (0, 200), (5,), (9000,), (3, 200), (70, 9, 20), (5000, 2)]
+    grads = [normal(shape, seed) for seed, shape in enumerate(shapes)]
+    opt = sgdx.clip_by_global_norm(1.0)
+    with through_xla():
+        state = opt.update(grads, opt.init(grads))[1]
+    wanted = np.linalg.norm(np.concatenate([np.ravel(g) for g in grads]).astype(float))
+    assert state.grad_norm == pytest.approx(wanted, rel=1e-6)
+
+
+def on_an_h100(name, library, quick=False):
+    with jax.numpy_dtype_promotion("standard"):
+        return h100.measure(name, library, h100.weights(name, "bfloat16", quick))[0]
+
+
+@needs_h100_extra
+def test_clipped_adamw_on_an_h100():
+    ours, theirs = (on_an_h100("clipped adamw", library) for library in (sgdx, optax))
+    assert ours.moved <= 0.54 * theirs.moved
+    assert ours.kernels <= theirs.kernels
+
+
+@needs_h100_extra
+def test_accumulating_and_rows_on_an_h100():
+    size = sum(w.size for w in jax.tree.leaves(h100.weights("accumulating", "bfloat16", True)))
+    assert on_an_h100("accumulating", sgdx, quick=True).moved < 6.1 * size
+    rows = on_an_h100("rows", sgdx)
+    assert rows.loops == 0 and rows.moved < 2 * 10**7
