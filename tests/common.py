@@ -23,6 +23,11 @@ def normal(shape, seed=0, dtype="float32"):
     return jnp.asarray(np.random.default_rng(seed).standard_normal(shape), dtype)
 
 
+def cpu_mesh(shape, names, kind=jax.sharding.AxisType.Auto):
+    """A mesh of simulated devices, whatever the default back end."""
+    return jax.make_mesh(shape, names, (kind,) * len(shape), devices=jax.devices("cpu"))
+
+
 def wide(x):
     return np.asarray(x).astype(np.complex128 if jnp.iscomplexobj(x) else np.float64)
 

@@ -1,9 +1,51 @@
+import gc
+import os
+from collections import defaultdict
+
 import jax
 import pytest
+
+# Parallel workers share the cores, and the card's memory if there is a GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+# The programs are too small to gain from being compiled in pieces.
+os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
 
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_num_cpu_devices", 8)
+# A GPU would otherwise multiply float32 matrices with ten bits of mantissa.
+jax.config.update("jax_default_matmul_precision", "highest")
+# Lowering would otherwise record a Python stack for each operation.
+jax.config.update("jax_include_full_tracebacks_in_locations", False)
+
+# Tracing makes objects by the million, and at the default threshold Python keeps scanning them.
+gc.set_threshold(100_000)
+
+# The studies and the theory rest on stable parts of JAX, so one release is enough for them.
+_NOT_SAMPLED = ("tests/theory/", "tests/test_stud", "tests/test_benchmark", "tests/test_data")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`-m sample` picks the middle case of each of the library's tests."""
+    tests = defaultdict(list)
+    for item in items:
+        if not item.nodeid.startswith(_NOT_SAMPLED):
+            tests[item.path, item.originalname].append(item)
+    for cases in tests.values():
+        cases[len(cases) // 2].add_marker("sample")
+
+
+def pytest_collection_finish():
+    gc.freeze()
+
+
+@pytest.fixture
+def on_a_cpu():
+    """For tests of the native loop or of a mesh, whatever the default back end."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
 
 
 @pytest.fixture

@@ -4,9 +4,7 @@ import struct
 import tarfile
 
 import numpy as np
-import pooch
 import pytest
-import requests
 
 from experiments import data
 from experiments.data import _images, _imdb
@@ -54,6 +52,7 @@ def imdb_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def serve(tmp_path, monkeypatch):
     """Replaces pooch's downloader with a function from a file's name to its bytes."""
+    pooch = pytest.importorskip("pooch")
 
     def serve(content_of):
         def downloader(url, target, _pooch):
@@ -67,7 +66,7 @@ def serve(tmp_path, monkeypatch):
 
 
 def offline(name):
-    raise requests.ConnectionError("no route")
+    raise ConnectionError("no route")
 
 
 def assert_is_our_mnist(splits):

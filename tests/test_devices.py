@@ -12,7 +12,9 @@ from jax import NamedSharding, P
 from jax.sharding import AxisType
 
 import sgdx
-from tests.common import RULES, make, normal, through_xla
+from tests.common import RULES, cpu_mesh, make, normal, through_xla
+
+pytestmark = pytest.mark.usefixtures("on_a_cpu", "quick_compilation")
 
 SPECS = {"wide": P("x", "y"), "narrow": P("x", None), "half": P(None, ("x", "y"))}
 DTYPES = {"wide": "float32", "narrow": "bfloat16", "half": "float16"}
@@ -23,7 +25,7 @@ COLLECTIVE = re.compile("all-reduce|all-gather|all-to-all|collective-permute|red
 
 
 def shardings_on(kind):
-    mesh = jax.make_mesh((4, 2), ("x", "y"), (kind, kind))
+    mesh = cpu_mesh((4, 2), ("x", "y"), kind)
     return mesh, {name: NamedSharding(mesh, spec) for name, spec in SPECS.items()}
 
 
@@ -109,4 +111,5 @@ def test_lowers_for_gpu_and_tpu(rule, precision):
     step = jax.jit(lambda g, state, w, ids: opt.step(g, state, w, rows={"table": ids}))
     arguments = (GRADS | {"table": jnp.ones((3, 2))}, jax.eval_shape(opt.init, w), w, jnp.arange(3))
     exported = jax.export.export(step, platforms=["cuda", "tpu"])(*arguments)
-    assert "custom_call" not in exported.mlir_module()
+    # On a GPU, each turn of a loop would be a launch.
+    assert not re.search("custom_call|stablehlo.while", exported.mlir_module())

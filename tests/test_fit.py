@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 import sgdx
 import sgdx.ports.optax
 from sgdx.schedules import on_plateau
+from tests.common import cpu_mesh
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(22, 8)).astype(np.float32)
@@ -366,11 +367,12 @@ def test_arrays_stay_intact_and_nothing_compiles_twice():
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.usefixtures("on_a_cpu")
 def test_sharded_weights_and_data(axis_type):
     def loss(w, batch):
         return jnp.mean((jnp.sum(batch[0] * w[None], axis=1) - batch[1]) ** 2)
 
-    mesh = jax.make_mesh((2, 4), ("data", "model"), axis_types=(axis_type,) * 2)
+    mesh = cpu_mesh((2, 4), ("data", "model"), axis_type)
     w = jax.device_put(W, NamedSharding(mesh, P("model")))
     data = jax.device_put(DATA, NamedSharding(mesh, P("data")))
     options = {"batch_size": 7 if axis_type == AxisType.Auto else 6, "epochs": 2, "key": 0}

@@ -11,6 +11,7 @@ import pytest
 
 import sgdx
 from sgdx.schedules import on_plateau
+from tests.common import cpu_mesh
 from tests.test_fit import COUNTER, DATA, SGD, W, X, Y, assert_same, cliff, dropped_squares, squares
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
@@ -117,8 +118,9 @@ def test_data_that_run_out_end_the_run():
     np.testing.assert_allclose(result.params, by_hand(6)[0], atol=1e-6)
 
 
+@pytest.mark.usefixtures("on_a_cpu")
 def test_sharded_batches_are_taken_as_they_are():
-    mesh = jax.make_mesh((2,), ("data",), axis_types=(jax.sharding.AxisType.Auto,))
+    mesh = cpu_mesh((2,), ("data",))
     sharding = jax.NamedSharding(mesh, jax.P("data"))
     batches = (jax.device_put(batch, sharding) for batch in BATCHES[:5])
     result = sgdx.fit(squares, jnp.zeros(8), batches, SGD, epochs=1)

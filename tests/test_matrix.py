@@ -14,7 +14,7 @@ from jax.sharding import AxisType, NamedSharding
 import sgdx
 from sgdx.rules.orthogonal import POLAR_EXPRESS, orthogonalize
 from tests import matrix_reference as reference
-from tests.common import normal, run, via_update, wide
+from tests.common import cpu_mesh, normal, run, via_update, wide
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -197,8 +197,9 @@ def test_runs_under_vmap():
     ("rule", "kind"),
     [("muon", AxisType.Auto), ("soap", AxisType.Auto), ("soap", AxisType.Explicit)],
 )
+@pytest.mark.usefixtures("on_a_cpu")
 def test_a_mesh_shares_out_the_matrices_and_keeps_the_shardings(rule, kind):
-    mesh = jax.make_mesh((4, 2), ("data", "model"), (kind, kind))
+    mesh = cpu_mesh((4, 2), ("data", "model"), kind)
     w, g = ({name: normal((8, 12), i + j) for i, name in enumerate("uvwxyz")} for j in (0, 9))
     opt = OURS[rule](0.1)
     expected = opt.step(g, opt.init(w), w)[1]

@@ -8,6 +8,8 @@ import pytest
 import sgdx
 from tests.common import RULES, make, via_update
 
+pytestmark = pytest.mark.usefixtures("on_a_cpu", "quick_compilation")
+
 ELEMENTS = 2**20
 SHAPES = {"float32": (2**14, 64), "bfloat16": (2**14, 64), "float16": (2**10, 8, 2, 64)}
 WEIGHTS = {dtype: jax.ShapeDtypeStruct(shape, dtype) for dtype, shape in SHAPES.items()}

@@ -9,7 +9,7 @@ from jax import lax
 from numpy.testing import assert_allclose
 
 import sgdx
-from tests.common import normal, wide
+from tests.common import cpu_mesh, normal, wide
 
 pytestmark = [
     pytest.mark.usefixtures("quick_compilation"),
@@ -235,10 +235,9 @@ def test_nothing_as_large_as_the_table_is_made(dtype, read):
 
 
 @pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])
+@pytest.mark.usefixtures("on_a_cpu")
 def test_a_sharded_table_and_batch(axis_type):
-    mesh = jax.make_mesh(
-        (2, 2), ("data", "model"), (getattr(jax.sharding.AxisType, axis_type),) * 2
-    )
+    mesh = cpu_mesh((2, 2), ("data", "model"), getattr(jax.sharding.AxisType, axis_type))
     table, ids = normal((12, 4)), IDS.T[:2]
 
     def loss(t, ids):
@@ -253,8 +252,9 @@ def test_a_sharded_table_and_batch(axis_type):
         assert_matches_dense(loss, table, True, ids)
 
 
+@pytest.mark.usefixtures("on_a_cpu")
 def test_each_shard_of_a_shard_map_gets_its_own_rows():
-    mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,))
+    mesh = cpu_mesh((2,), ("data",))
     grad = sgdx.row_grad(lambda t, ids: jnp.sin(t[ids]).sum(), True)
     sharded = jax.shard_map(
         grad, mesh=mesh, in_specs=(jax.P(), jax.P("data")), out_specs=jax.P("data")

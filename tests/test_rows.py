@@ -9,6 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import sgdx
 from tests.common import RULES, make, normal, wide
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 IDS = np.array([[4, 1, 4], [-1, 7, 4], [9, 2**31 - 1, -9]])
 TOUCHED = np.isin(np.arange(9), IDS)
 

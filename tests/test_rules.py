@@ -12,6 +12,8 @@ import sgdx
 from tests.common import ADAPTIVE, RULES, make, normal, repeat, run, via_update, wide
 from tests.reference import DEFAULTS, descend
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 STEPS = 40
 CURVATURE = np.linspace(0.5, 2, 6)
 NOISE = np.random.default_rng(0).standard_normal((STEPS, 6))

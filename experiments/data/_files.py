@@ -4,7 +4,6 @@ import argparse
 from pathlib import Path
 
 import numpy as np
-import pooch
 
 Split = tuple[np.ndarray, np.ndarray]
 
@@ -24,6 +23,8 @@ def add_folder_argument(parser: argparse.ArgumentParser) -> None:
 
 def download(url: str, md5: str) -> Path:
     """The file, from the user's cache if it is there and sound."""
+    import pooch  # here, so that a machine with no network can do without it
+
     name = url.rpartition("/")[2]
     try:
         return Path(
