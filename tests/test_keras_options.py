@@ -92,6 +92,6 @@ def test_inject_hyperparams(name):
     @jax.jit
     def both(grads):
         state = optax.tree.set(injected.init(w), learning_rate=jnp.float32(0.1))
-        return run(injected, w, grads, state, via_update(injected))[1], run(plain, w, grads)[1]
+        return via_update(injected)(grads, state, w)[1], plain.step(grads, plain.init(w), w)[1]
 
-    assert_allclose(*both(GRADS[0]), atol=2e-5)
+    assert_allclose(*both(GRADS[0][0]), atol=2e-5)

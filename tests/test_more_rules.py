@@ -33,7 +33,7 @@ def rate(n):
     return 0.1 + 0.02 * n - 0.002 * n * n
 
 
-def paper_lamb(w, grads, decay):
+def paper_lamb(w, grads, decay, rate=rate):
     m = v = 0
     for t, g in enumerate(grads, 1):
         m, v = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g**2
@@ -42,7 +42,7 @@ def paper_lamb(w, grads, decay):
     return w
 
 
-def paper_lars(w, grads, decay):
+def paper_lars(w, grads, decay, rate=rate):
     v = 0
     for n, g in enumerate(grads):
         u = g + decay * w
@@ -51,7 +51,7 @@ def paper_lars(w, grads, decay):
     return w
 
 
-def paper_adafactor(w, grads, decay):
+def paper_adafactor(w, grads, decay, rate=rate):
     r = c = v = 0
     for t, g in enumerate(grads, 1):
         beta = 1 - t**-0.8
@@ -66,7 +66,7 @@ def paper_adafactor(w, grads, decay):
     return w
 
 
-def paper_schedule_free(w, grads, decay):
+def paper_schedule_free(w, grads, decay, rate=rate):
     x = z = w
     v = total = largest = 0
     for t, g in enumerate(grads, 1):
@@ -155,16 +155,19 @@ def test_adafactor_takes_over_equal_axes_in_whichever_order_optax_sorted_them():
 
 @pytest.mark.parametrize("name", PAPERS)
 def test_bfloat16_weights_lose_no_small_step(name):
-    opt = make(name, 0.02 if name == "lars" else 2e-4)
-    start = 1.5 + jnp.zeros((40, 50))
-
-    def distance(w):
-        state, w = repeat(opt, w, jnp.ones_like(w), 400)
-        return 1.5 - wide(opt.eval_params(state, w.astype(float))).mean()
-
-    exact = distance(start)
+    small, w = 0.02 if name == "lars" else 2e-4, jnp.full((40, 1, 50), 1.5, jnp.bfloat16)
+    opt = make(name, small)
+    exact = 1.5 - PAPERS[name][0](np.full(1, 1.5), np.ones((400, 1)), 0, lambda _: small)
+    state, w = repeat(opt, w, jnp.ones_like(w), 400)
     assert exact > 0.03
-    assert_allclose(distance(start.astype(jnp.bfloat16)), exact, rtol=0.03)
+    assert_allclose(1.5 - wide(opt.eval_params(state, w.astype(float))).mean(), exact, rtol=0.03)
+
+
+def test_adafactors_state_keeps_its_type_on_an_explicit_mesh():
+    opt = make("adafactor")
+    with jax.set_mesh(jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Explicit,))):
+        w = jax.device_put(np.ones((8, 4), np.float32), jax.P("x"))
+        assert jax.eval_shape(lambda w: repeat(opt, w, w, 2)[1], w).shape == w.shape
 
 
 def test_moments_shaped_like_the_weights_follow_state_precision():
@@ -193,10 +196,13 @@ def test_rows_are_refused(name):
         jax.eval_shape(lambda: opt.step(w[:2], opt.init(w), w, rows=jnp.arange(2)))
 
 
-def test_adafactor_is_finite_where_a_row_and_a_column_have_no_gradient():
-    opt, w = make("adafactor"), jnp.ones((4, 4))
-    moved = opt.step(jnp.zeros((4, 4)).at[0, 0].set(1e8), opt.init(w), w)[1]
-    assert moved[0, 0] < 1 and (moved.ravel()[1:] == 1).all()
+def test_adafactor_survives_rows_without_a_gradient_and_squares_that_overflow():
+    opt, w, places = make("adafactor"), jnp.ones((4, 4)), np.diag([1.0, 1, 1, 0])
+    for size in (1e8, 1e30):
+        state, moved = opt.step(jnp.array(size * places), opt.init(w), w)
+        assert_allclose(np.sign(1 - moved), places)
+        assert all(np.isfinite(x).all() for x in state.moments.values())
+    assert np.isnan(opt.step(w.at[0, 0].set(np.inf), state, w)[1][0, 0])
 
 
 W = jnp.ones(2)

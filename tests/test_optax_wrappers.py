@@ -41,12 +41,6 @@ def distances(opt, params, wrap=lambda w: w):
     return np.array([1.5 - wide(x).mean() for x in jax.tree.leaves(found)])
 
 
-def assert_travels_as_in_float32(opt, params):
-    exact = distances(opt, weights(jnp.float32, jnp.float32))
-    assert abs(exact).max() > 0.01
-    assert_allclose(distances(opt, params), exact, rtol=0.04, atol=1e-6)
-
-
 def logger():
     def update(updates, state, params=None):
         return updates, optax.tree.norm(updates).astype(float)
@@ -109,10 +103,25 @@ RIGHT = {
     "schedule_free in sgdx.chain": sgdx.chain(schedule_free(SGD)),
 }
 
+# The share of plain SGD's distance that each leaf should travel, where that is not 1.
+# Schedule-Free's y is a tenth of z and nine tenths of z's average.
+SHARES = {
+    "last in nested chains": 0.3,
+    "MultiSteps, apply_if_finite, inject_hyperparams": 0.5,
+    "harmless followers": (1, 0.3),
+    "frozen": (1, 0),
+    "rounded in an outer chain": (0.3, 1),
+    "sam": 0.5,
+    "schedule_free with a float32 z": 0.55,
+    "sgdx.chain": 0.3,
+    "schedule_free in sgdx.chain": 0.55,
+}
+
 
 @pytest.mark.parametrize("name", RIGHT)
 def test_right(name):
-    assert_travels_as_in_float32(RIGHT[name], weights())
+    shares = distances(RIGHT[name], weights()) / (120 * RATE)
+    assert_allclose(shares, SHARES.get(name, 1), rtol=0.04)
 
 
 def test_flatten_with_mixed_types_is_right_once_something_rounds():

@@ -11,13 +11,13 @@ from sgdx.engine.flow import Flow
 from sgdx.engine.leaf import Stage, StageFunction, Stored
 from sgdx.engine.scalars import narrowed
 from sgdx.kernel.fuse import Arrays
-from sgdx.rules.rule import sqrt, square
+from sgdx.rules.rule import sqrt, square, sum_along
 from sgdx.state.rounding import Noise
 
 
 def in_place(x: Array) -> Array:
     """The norm, within the pass that needs it."""
-    return sqrt(square(x).sum())
+    return sqrt((sum_along(square(x), x.ndim - 1) if x.ndim > 1 else square(x)).sum())
 
 
 def measured(

@@ -271,6 +271,9 @@ def _limited(g: Array, rule: Rule, stored: Arrays) -> Array:
     All moments see the same limited gradient, so a rule that divides by its size is unaffected.
     An infinite one becomes NaN, which neither the limit nor a sign can hide.
     """
+    if rule.scope == "leaf" and any(rule.moments[name] == "square" for name in rule.shapes):
+        # A sum of limited squares could still overflow, and XLA would store the limited gradient.
+        return g
     kinds = set(rule.moments.values())
     if not kinds & {"square", "peak"}:
         return g + 0 * g if kinds else g

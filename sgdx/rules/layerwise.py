@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from sgdx.rules import arithmetic
-from sgdx.rules.rule import Decay, Kind, Rule, Shape, sqrt, square
+from sgdx.rules.rule import Decay, Kind, Rule, Shape, sqrt, square, sum_along
 
 Norm: TypeAlias = Callable[[Array], Array]
 
@@ -60,6 +60,10 @@ def lars(
     return (arithmetic.nesterov if nesterov else arithmetic.momentum)(u, s, lr * ratio, momentum)
 
 
+def _mean(x: Array, axis: int) -> Array:
+    return sum_along(x, axis) / max(x.shape[axis], 1)
+
+
 def _rms(x: Array, norm_of: Norm) -> Array:
     return norm_of(x) / max(x.size, 1) ** 0.5
 
@@ -78,11 +82,12 @@ def _root_factors(
         s.v = (1 - rest) * s.v + rest * squares
         return 1.0, sqrt(s.v)
     across, down = factored_axes(squares.shape, largest)
-    s.v_row = (1 - rest) * s.v_row + rest * squares.mean(across)
-    s.v_col = (1 - rest) * s.v_col + rest * squares.mean(down)
+    s.v_row = (1 - rest) * s.v_row + rest * _mean(squares, across)
+    s.v_col = (1 - rest) * s.v_col + rest * _mean(squares, down)
     row, column = jnp.expand_dims(s.v_row, across), jnp.expand_dims(s.v_col, down)
+    mean = (row / max(row.shape[down], 1)).sum(down, keepdims=True)
     # Roots first: the product of two means near ε, or their ratio to a large one, would underflow.
-    return sqrt(row) / sqrt(jnp.maximum(row.mean(down, keepdims=True), least_mean)), sqrt(column)
+    return sqrt(row) / sqrt(jnp.maximum(mean, least_mean)), sqrt(column)
 
 
 def _normalized(g: Array, s: Any, rest: Array, eps: Array, largest: bool) -> Array:

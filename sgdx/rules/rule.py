@@ -1,13 +1,15 @@
 """The vocabulary in which a rule is written."""
 
 import dataclasses
+import functools
 import inspect
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 Kind = Literal["mean", "signed", "square", "peak"]
 Shape = tuple[int, ...]
@@ -109,6 +111,27 @@ class Decay(NamedTuple):
 def square(x: Array) -> Array:
     """|x|², real for a complex x."""
     return x.real * x.real + x.imag * x.imag if jnp.iscomplexobj(x) else x * x
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def sum_along(x: Array, axis: int) -> Array:
+    """`x.sum(axis)`, in a form that XLA's CPU back end fuses with the arithmetic before it.
+
+    It stores the operand of a plain sum if that has another use, but not those of a sum of two.
+    """
+    if jax.typeof(x).sharding.mesh.size > 1:
+        return x.sum(axis)
+    # A few rows at a time, since walking down a whole column misses the cache.
+    shape, zero = x.shape, jnp.zeros((), x.dtype)
+    run = shape[axis] if axis == x.ndim - 1 else math.gcd(shape[axis], 16)
+    x = x.reshape(*shape[:axis], shape[axis] // max(run, 1), run, *shape[axis + 1 :])
+    both = lax.reduce((x, x), (zero, zero), lambda a, b: (a[0] + b[0], a[1] + b[1]), (axis + 1,))
+    return (both[0] / 2 + both[1] / 2).sum(axis)
+
+
+@sum_along.defjvp
+def _sum_along_jvp(axis: int, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    return sum_along(primals[0], axis), tangents[0].sum(axis)
 
 
 @jax.custom_jvp

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -49,6 +50,10 @@ class Moments:
                 f"the rule assigns shape {value.shape} to s.{name}, which has shape {old.shape}; "
                 f"give it a shape of its own with Rule(..., shapes={{{name!r}: ...}})"
             )
+        sharding = jax.typeof(old).sharding
+        if name in self._rule.shapes and self._rule.scope == "leaf" and sharding.mesh.explicit_axes:
+            # A sum along one axis inherits the others' sharding, but a state must keep its type.
+            value = jax.sharding.reshard(value, sharding)
         if CODES not in self._stored:
             kind, dtype = self._rule.moments[name], self._stored[name].dtype
             self._hold(name, storage.encode(kind, value, old, dtype, *self._rounding))
