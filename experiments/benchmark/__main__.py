@@ -9,9 +9,20 @@ import jax
 import optax
 
 from experiments import results
-from experiments.benchmark import contenders, fitting, h100, interfaces, skip_gram, steps, switch
+from experiments.benchmark import (
+    contenders,
+    fitting,
+    h100,
+    interfaces,
+    recipes,
+    skip_gram,
+    steps,
+    switch,
+)
 
 SECTIONS = {
+    "recipe": recipes.alone,
+    "wide-net": recipes.wide_net,
     "rules": steps.rules,
     "trees": steps.trees,
     "compile": steps.compiling,

@@ -59,6 +59,13 @@ class Stepper:
         memory: Any = self.compiled.memory_analysis()
         return memory.temp_size_in_bytes
 
+    @property
+    def peak_bytes(self) -> int:
+        """Arguments, temporaries, and any results that are not written in place."""
+        memory: Any = self.compiled.memory_analysis()
+        fresh = memory.output_size_in_bytes - memory.alias_size_in_bytes
+        return memory.argument_size_in_bytes + memory.temp_size_in_bytes + fresh
+
 
 def size_in_bytes(tree: Any) -> int:
     return sum(x.nbytes for x in jax.tree.leaves(tree))

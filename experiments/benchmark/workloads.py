@@ -32,6 +32,7 @@ TREES = {
     "small net": SMALL_NET,
     "conv net": _conv_net(),
     "transformer": TRANSFORMER,
+    "one leaf": [(5000, 5000)],
     "1,000 leaves": small_leaves(1000),
     "transformer x10": transformer.shapes(words=48_000, width=1024, depth=16, length=1024),
 }
