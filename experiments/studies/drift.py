@@ -1,10 +1,11 @@
 """100,000 steps of each rule in each precision against float64.
 
-Every element gets a stream of gradients with a mean of its own size, from 0.001 to 1,000, either
-steady or with noise three times the mean. The figure is the distance moved over float64's.
+Every element gets a stream of gradients with a mean of its own size, from 0.001 to 1,000, steady or
+with Gaussian, heavy-tailed or spiky noise. The figure is the distance moved over float64's.
 """
 
 import argparse
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -25,15 +26,22 @@ PRECISIONS = {
     "float16": ("float16", "auto"),
     "8-bit": ("bfloat16", "8bit"),
 }
-NOISE = {"steady": 0.0, "noisy": 3.0}
+# Each gives a gradient's ratio to its mean.
+NOISE: dict[str, Callable[[np.random.Generator, Any], np.ndarray]] = {
+    "steady": lambda rng, shape: np.ones(shape),
+    "noisy": lambda rng, shape: 1 + 3 * rng.standard_normal(shape),
+    "heavy-tailed": lambda rng, shape: 1 + rng.standard_t(2, shape),
+    "spiky": lambda rng, shape: np.where(rng.random(shape) < 0.001, 100.0, 1.0),
+}
 ELEMENTS, NOISY_STEPS = 256, 4999
 
 
 def _moved(rule: str, dtype: str, precision: str, steps: int) -> np.ndarray:
-    """How far each element goes, in a row for each level of noise."""
+    """How far each element goes, in a row for each kind of noise."""
     means = np.logspace(-3, 3, ELEMENTS)
-    noise = np.random.default_rng(0).standard_normal((NOISY_STEPS, 1, ELEMENTS))
-    grads = np.float32(means * (1 + np.array([*NOISE.values()])[:, None] * noise))
+    rng = np.random.default_rng(0)
+    ratios = np.stack([draw(rng, (NOISY_STEPS, ELEMENTS)) for draw in NOISE.values()], axis=1)
+    grads = np.float32(means * ratios)
     # Rates that keep every weight within float16's range, and clear of its subnormals.
     rate = {"sgd": 1e-4, "momentum": 1e-5, "nesterov": 1e-5, "adadelta": 0.1}.get(rule, 1e-3)
     optimizer = getattr(sgdx, rule)(rate, weight_decay=None, state_precision=precision)

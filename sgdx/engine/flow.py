@@ -20,6 +20,7 @@ from sgdx._trees import Path, PyTree
 from sgdx.engine import leaf as passes
 from sgdx.engine.leaf import Ending, Leaf, Stage, StageFunction, Stored
 from sgdx.engine.scalars import narrowed
+from sgdx.kernel.plan import LARGE
 from sgdx.rules.rule import sqrt
 from sgdx.state.rounding import Noise, salts
 
@@ -174,18 +175,31 @@ class Flow:
                 leaf.x = jnp.zeros_like(leaf.given, leaf.dtype)
                 leaf.ids, leaf.when, leaf.is_zeroed = None, self.when, False
 
-    def write(self, ending: Ending, unrounded: Collection[Path] = ()) -> list[Array | None]:
+    def write(
+        self, ending: Ending, unrounded: Collection[Path], adds_apart: bool
+    ) -> list[Array | None]:
         """Run all that is left: each leaf's new weight or update, or None if it has not moved.
 
-        The updates of the `unrounded` leaves are for a later link of optax's chain to round.
+        The updates of the `unrounded` leaves are for a later link of optax's chain to round. With
+        `adds_apart`, XLA adds the updates to large float32 weights, unless a sum has already made
+        the write wait for every gradient.
         """
         late = []
         for leaf in self.leaves:
             for watcher in leaf.watchers:
                 is_in_step = leaf.x is not None and watcher.when is leaf.when
                 leaf.stages.append(watcher) if is_in_step else late.append((watcher, leaf))
-        passes.run([x for x in self.moving if x.path in unrounded], "direction", self.seeds)
-        passes.run([x for x in self.moving if x.path not in unrounded], ending, self.seeds)
+        adds_apart = adds_apart and ending == "weight" and not self._sums
+        groups: dict[Ending, list[Leaf]] = {ending: [], "direction": [], "wide": []}
+        for leaf in self.moving:
+            is_apart = adds_apart and _is_large_float32(leaf)
+            groups[
+                "direction" if leaf.path in unrounded else "wide" if is_apart else ending
+            ].append(leaf)
+        for own_ending, leaves in groups.items():
+            passes.run(leaves, own_ending, self.seeds)
+        for leaf in groups["wide"]:
+            leaf.x = leaf.w + leaf.x
         for watcher in dict.fromkeys(watcher for watcher, _ in late):
             leaves = [_after(leaf, watcher, ending) for own, leaf in late if own is watcher]
             passes.run(leaves, "nothing", self.seeds)
@@ -199,6 +213,11 @@ class Flow:
         passes.run(leaves := list(leaves), "wide", self.seeds)
         for leaf in leaves:
             leaf.when = self.when
+
+
+def _is_large_float32(leaf: Leaf) -> bool:
+    is_plain = leaf.ids is None and leaf.when is None and leaf.w.dtype == np.float32
+    return is_plain and isinstance(leaf.w.size, int) and leaf.w.size >= LARGE
 
 
 def masked(tree: PyTree, kept: PyTree) -> PyTree:

@@ -21,6 +21,7 @@ Stored: TypeAlias = dict[int, Arrays]
 # "update" is rounded so that `apply_updates` lands where "weight" does. "direction" is for a
 # further link of optax's chain, and "wide" for one of ours.
 Ending: TypeAlias = Literal["weight", "update", "direction", "wide", "sum", "nothing"]
+_EARLY = {"wide": 0x632BE5AB, "nothing": 0xC657CB56}
 
 
 class StageFunction(Protocol):
@@ -146,7 +147,8 @@ def _one_pass(
     (key, salt), own_scalars = scalars
     x, w = arrays["x"].astype(dtype), arrays.get("w")
     wide = None if w is None else w.astype(dtype)
-    noise = Noise(index, salt, key, x)
+    # A pass that ends early is followed by another, which must not repeat its noise.
+    noise = Noise(index, salt, key + np.uint32(_EARLY.get(ending, 0)))
     outputs: Arrays = {}
     for i, (function, own) in enumerate(zip(stages, own_scalars, strict=True)):
         prefix = f"{i}/"

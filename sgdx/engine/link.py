@@ -15,6 +15,7 @@ from sgdx.engine import counting, guard, inputs
 from sgdx.engine.flow import Flow
 from sgdx.engine.leaf import Ending
 from sgdx.engine.rows import ids_by_leaf
+from sgdx.kernel import support
 from sgdx.state.format import State, records
 
 # Gives a link's new state, once the flow has been written.
@@ -176,7 +177,9 @@ class Link(optax.GradientTransformationExtraArgs):
         }
         frame, numbers = Frame.of((params, keywords))
         compile_step = _compiled.__wrapped__ if functions and passes_on else _compiled
-        step = compile_step(own_frame, frame, treedef, ending, unrounded)
+        step = compile_step(
+            own_frame, frame, treedef, ending, unrounded, support.copies_weights(used)
+        )
         state, outputs = step(own_numbers, numbers, used, state, ids)
         for i, x in enumerate(leaves):
             if outputs[i] is None and ending == "weight":
@@ -248,7 +251,12 @@ def _traceable(keyword: Any) -> Any:
 # Bounded, since an optimizer with a newly made schedule is a new key each time.
 @functools.lru_cache(maxsize=32)
 def _compiled(
-    own_frame: Frame, frame: Frame, treedef: Any, ending: Ending, unrounded: frozenset[Path]
+    own_frame: Frame,
+    frame: Frame,
+    treedef: Any,
+    ending: Ending,
+    unrounded: frozenset[Path],
+    adds_apart: bool,
 ) -> Any:
     @jax.jit
     def sgdx_step(own_numbers: Any, numbers: Any, grads: Any, state: Any, ids: Any) -> Any:
@@ -258,7 +266,7 @@ def _compiled(
         flow = Flow(treedef, leaves, params, keywords, counting.noise_key(state))
         own_state, restore_counter = counting.detach(state)
         finish = link.apply(flow, own_state)
-        outputs = flow.write(ending, unrounded)
+        outputs = flow.write(ending, unrounded, adds_apart)
         return restore_counter(finish()), outputs
 
     return sgdx_step

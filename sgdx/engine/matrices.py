@@ -160,7 +160,7 @@ def _one_matrix(function: StageFunction, item: tuple[_Operands, Array], shared: 
     (matrix, (position, place)), (scalars, (key, salts)) = item, shared
     index = flat_index(matrix.x.shape) + place * np.uint32(matrix.x.size)
     # Inverted, to differ from the noise of the pass that writes the weight.
-    noise = Noise(index, ~jnp.asarray(salts)[position], key, matrix.x)
+    noise = Noise(index, ~jnp.asarray(salts)[position], key)
     own = jax.tree.map(lambda x: x[position] if x.ndim else x, scalars)
     x, stored = function(matrix.x, matrix.w, matrix.stored | matrix.own_shaped, own, noise)
     return _Operands(

@@ -216,7 +216,7 @@ def _assigned(rule: Rule, stored: Arrays, values: Mapping[str, Array], salt: Arr
         return stored
     like = next((x for x in stored.values() if x.dtype.itemsize == 2), jnp.zeros(()))
     floats = [x.dtype for x in (*stored.values(), *values.values()) if _trees.is_trainable(x)]
-    noise = Noise(flat_index(like.shape), salt, jnp.uint32(0), jnp.zeros(()))
+    noise = Noise(flat_index(like.shape), salt, jnp.uint32(0))
     s = Moments(rule, stored, _trees.promoted(jnp.float32, *floats), (noise, jnp.int32(0)))
     for name, value in values.items():
         old = getattr(s, name)

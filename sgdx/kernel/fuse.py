@@ -1,6 +1,5 @@
 """Runs a function over many leaves in one pass each, writing its outputs in place."""
 
-import dataclasses
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -12,9 +11,10 @@ import numpy as np
 from jax import Array
 from jax.extend.core import Literal
 
+from sgdx.kernel.plan import LARGE
 from sgdx.kernel.portable import Pass, is_plain, through_xla
-from sgdx.kernel.primitive import LARGE, pass_p
-from sgdx.kernel.program import Program, read
+from sgdx.kernel.primitive import pass_p
+from sgdx.kernel.program import Body, read
 
 Arrays: TypeAlias = dict[str, Array]
 # (scalars, one leaf's arrays, each element's index) -> outputs by name.
@@ -25,16 +25,6 @@ RESULT, SUM = "result", "sum"
 
 class NotElementwiseError(ValueError):
     """A function that mixes elements, or depends on its shape, was to run on some rows."""
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Body:
-    """The function traced for one shape of leaf. `program` is None if it is not elementwise."""
-
-    jaxpr: Any = dataclasses.field(repr=False)
-    program: Program | None = dataclasses.field(repr=False)
-    shape: tuple[int, ...]
-    dtype: np.dtype
 
 
 class Fused:
@@ -75,7 +65,7 @@ class Fused:
         scalars = [jax.ShapeDtypeStruct((), x.dtype) for x in self._scalars]
         arrays = [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in types]
         index = jax.ShapeDtypeStruct(arrays[0].shape, jnp.uint32)
-        return self._jitted.trace(*scalars, *arrays, index).jaxpr
+        return jax.make_jaxpr(self._flat)(*scalars, *arrays, index)
 
     def _types(self, arrays: Sequence[Array], rows: int | None = None) -> tuple[Any, ...]:
         """Shapes and dtypes as the function sees them; with `rows`, as if there were that many."""

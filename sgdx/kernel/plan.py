@@ -8,6 +8,8 @@ import numpy as np
 
 from sgdx.kernel.program import Program
 
+# A leaf this large has a call to itself, which can start as soon as its gradient is there.
+LARGE = 2**16
 # A thread takes this many elements at a time: few enough to share the work evenly.
 _PIECE = 2**15
 _MOST_PIECES = 2**12

@@ -45,6 +45,16 @@ class Program:
         return [op for op in self.ops if op.name == name]
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Body:
+    """A pass's function, traced for one shape of leaf. `dtype` is that of its first output."""
+
+    jaxpr: Any = dataclasses.field(repr=False)
+    program: Any = dataclasses.field(repr=False)
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+
 class _Reader:
     """Inlines a jaxpr. Whatever mixes elements becomes an op named "mixing"."""
 

@@ -4,6 +4,7 @@ import functools
 import platform
 import re
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,15 @@ def ffi_version() -> tuple[int, ...]:
     header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h")
     text = header.read_text("utf-8") if header.exists() else ""
     return tuple(map(int, re.findall(r"^#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", text, re.M)))
+
+
+def copies_weights(gradients: Sequence[Any]) -> bool:
+    """Whether a native write would make XLA copy the weights twice, where its own loop copies once.
+
+    That is so before jax 0.12 if the backward pass, which reads them too, is in the same program.
+    """
+    is_computed = any(getattr(g, "parent", None) is not None for g in gradients)
+    return is_computed and jax.version.__version_info__ < (0, 12) and jax.default_backend() == "cpu"
 
 
 def is_supported(module: Any) -> bool:

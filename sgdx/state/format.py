@@ -76,4 +76,7 @@ def zeros_like(w: Any, dtype: np.dtype, shape: tuple[int, ...] | None = None) ->
         return jnp.where(False, w, 0).real.astype(dtype)
     if isinstance(w, jax.ShapeDtypeStruct):
         return jnp.zeros(w.shape, dtype, device=w.sharding)
+    if isinstance(w, jax.Array) and jax.typeof(w).memory_space != jax.memory.Space.Device:
+        where = jax.memory.Space.Host if isinstance(w, jax.core.Tracer) else w.sharding
+        return jax.device_put(jnp.zeros(w.shape, dtype), where)
     return jnp.zeros_like(w, dtype)

@@ -55,8 +55,8 @@ class Moments:
             # A sum along one axis inherits the others' sharding, but a state must keep its type.
             value = jax.sharding.reshard(value, sharding)
         if CODES not in self._stored:
-            kind, dtype = self._rule.moments[name], self._stored[name].dtype
-            self._hold(name, storage.encode(kind, value, old, dtype, *self._rounding))
+            dtype = self._stored[name].dtype
+            self._hold(name, storage.encode(self._rule, name, value, old, dtype, *self._rounding))
             return
         vars(self)[name] = value
         self._unsaved.add(name)
@@ -76,6 +76,6 @@ class Moments:
 def stored_moments(s: Moments) -> dict[str, Array]:
     """The arrays to keep in the state. Not a method, since a moment may have any name."""
     if s._unsaved:
-        s._hold(CODES, storage.to_codes(s._rule, vars(s), s._old, *s._rounding))
+        s._hold(CODES, storage.to_codes(s._rule, vars(s), s._old, s._rounding[0]))
         s._unsaved.clear()
     return s._stored

@@ -47,20 +47,13 @@ def step_key(counts: Iterable[Array]) -> Array:
 class Noise:
     """The noise of one leaf at one step. Each draw is a uint32 an element; use the high bits."""
 
-    def __init__(self, index: Array, salt: Array, key: Array, gradient: Array) -> None:
-        self._index, self._salt, self._key, self._gradient = index, salt, key, gradient
+    def __init__(self, index: Array, salt: Array, key: Array) -> None:
+        self._index, self._salt, self._key = index, salt, key
         self._draws = 0
 
     @functools.cached_property
-    def _place(self) -> Array:
-        return self._index * _GOLDEN
-
-    @functools.cached_property
     def _hash(self) -> Array:
-        # The gradient's bits keep apart two optimizers that count alike on the same paths. Unlike
-        # the step's, they are the same on every back end.
-        bits = as_bits(self._gradient.real.astype(jnp.float32))
-        x = (self._index ^ (self._salt ^ self._key) ^ bits) * _MIX_1
+        x = (self._index ^ (self._salt ^ self._key)) * _MIX_1
         return x ^ (x >> 15)
 
     def _next(self) -> np.uint32:
@@ -70,13 +63,21 @@ class Noise:
     def independent(self) -> Array:
         return self._hash * self._next()
 
+    def mixed_with(self, x: Array) -> Array:
+        """Independent also of another optimizer that counts alike on the same paths.
+
+        `x` is the value to round. Its last bits are left out, since back ends may differ in them.
+        """
+        return (self._hash ^ (as_bits(x.astype(jnp.float32)) >> 8)) * self._next()
+
     def evenly_spread(self, count: Array) -> Array:
         """A golden-ratio sequence over the steps, for a value that creeps by less than its spacing.
 
-        Such a value then moves at nearly regular intervals. Independent draws would make it a
-        random walk, and Adam's step, which is convex in v, would come out too long.
+        Such a value then moves at nearly regular intervals, where independent draws would make it
+        a random walk. The price is a bias of part of one spacing, which does not add up.
         """
-        return self._place + (self._salt * self._next() + count.astype(jnp.uint32) * _GOLDEN)
+        start = self._salt * self._next() + count.astype(jnp.uint32) * _GOLDEN
+        return self._index * _GOLDEN + start
 
 
 def round_bits(x: Array, dropped: int, noise: Array) -> Array:
@@ -87,11 +88,15 @@ def round_bits(x: Array, dropped: int, noise: Array) -> Array:
     return (as_bits(x) + (noise >> (32 - dropped))) >> dropped
 
 
+def _as_bfloat16(code: Array, is_nan: Array) -> Array:
+    code = jnp.where(is_nan, np.uint32(0xFFFF), code)
+    return lax.bitcast_convert_type(code.astype(jnp.uint16), jnp.bfloat16)
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _round(dtype: Any, x: Array, noise: Array) -> Array:
     if dtype == jnp.bfloat16:
-        code = jnp.where(jnp.isnan(x), np.uint32(0xFFFF), round_bits(x, 16, noise))
-        return lax.bitcast_convert_type(code.astype(jnp.uint16), dtype)
+        return _as_bfloat16(round_bits(x, 16, noise), jnp.isnan(x))
     # Subnormals are spaced like the first normal binade, so they are rounded there.
     tiny = _FLOAT16_SMALLEST_NORMAL
     # 0 · x is what puts a NaN back.
@@ -112,7 +117,7 @@ def rounded(x: Array, dtype: Any, noise: Array) -> Array:
 def add_to_weight(w: Array, step: Array, noise: Noise) -> Array:
     """w + step in the weight's own type."""
     exact = w.astype(step.dtype) + step
-    return rounded(exact, w.dtype, noise.independent()) if is_16_bit(w.dtype) else exact
+    return rounded(exact, w.dtype, noise.mixed_with(exact)) if is_16_bit(w.dtype) else exact
 
 
 def as_update(w: Array, step: Array, noise: Noise, dtype: Any) -> Array:
@@ -120,9 +125,21 @@ def as_update(w: Array, step: Array, noise: Noise, dtype: Any) -> Array:
 
     The difference is exact unless the step is about as large as the weight itself.
     """
+    if w.dtype == dtype == jnp.bfloat16:
+        exact = w.astype(jnp.float32) + step
+        return _bfloat16_update(w, exact, noise.mixed_with(exact))
     if is_16_bit(w.dtype):
         step = add_to_weight(w, step, noise).astype(step.dtype) - w.astype(step.dtype)
-        if dtype == jnp.bfloat16:
-            # To the nearest, in fewer instructions than a conversion takes on a CPU.
-            return rounded(step, dtype, jnp.asarray(NEAREST))
     return step.astype(dtype)
+
+
+@jax.custom_jvp
+def _bfloat16_update(w: Array, exact: Array, noise: Array) -> Array:
+    """The same in fewer instructions: XLA's loop for `update` on a CPU is bound by them."""
+    difference = from_bits(round_bits(exact, 16, noise) << 16) - w.astype(jnp.float32)
+    return _as_bfloat16(round_bits(difference, 16, jnp.asarray(NEAREST)), jnp.isnan(exact))
+
+
+@_bfloat16_update.defjvp
+def _difference(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    return _bfloat16_update(*primals), tangents[1].astype(jnp.bfloat16) - tangents[0]

@@ -53,22 +53,23 @@ def _saturate(x: Array) -> Array:
     return jnp.where(x > cap, cap, x)
 
 
-def _noise_for(kind: Kind, new: Array, old: Array, noise: Noise, count: Array) -> Array:
-    if is_signed(kind):
-        return noise.independent()
-    even = noise.evenly_spread(count)
+def _noise_for(kind: Kind, new: Array, old: Array, noise: Noise) -> Array:
     # A maximum would keep each round up and undo each round down, so it rises to the nearest.
-    return jnp.where(new > old, NEAREST, even) if kind == "peak" else even
+    odds = noise.independent()
+    return jnp.where(new > old, NEAREST, odds) if kind == "peak" else odds
 
 
 def encode(
-    kind: Kind, new: Array, old: Array, dtype: np.dtype, noise: Noise, count: Array
+    rule: Rule, name: str, new: Array, old: Array, dtype: np.dtype, noise: Noise, count: Array
 ) -> Array:
     """A moment's new value in the type that it is held in."""
-    if is_16_bit(dtype):
-        new = new if is_signed(kind) else _saturate(new)
-        return rounded(new, dtype, _noise_for(kind, new, old, noise, count))
-    return new.astype(dtype) if is_signed(kind) else _saturate(new.astype(dtype))
+    kind = rule.moments[name]
+    if not is_16_bit(dtype):
+        return new.astype(dtype) if is_signed(kind) else _saturate(new.astype(dtype))
+    # AMSGrad's maximum would pick out the high points of a random walk in v.
+    is_watched = kind == "square" and "peak" in rule.moments.values()
+    odds = noise.evenly_spread(count) if is_watched else _noise_for(kind, new, old, noise)
+    return rounded(new if is_signed(kind) else _saturate(new), dtype, odds)
 
 
 def _offset(kind: Kind, second: Array) -> Array:
@@ -94,12 +95,10 @@ def from_codes(rule: Rule, codes: Array) -> dict[str, Array]:
     return {first: from_bits(as_bits(magnitude) | (codes >> 5 << 31)), name: second}
 
 
-def to_codes(
-    rule: Rule, new: Mapping[str, Array], old: Mapping[str, Array], noise: Noise, count: Array
-) -> Array:
+def to_codes(rule: Rule, new: Mapping[str, Array], old: Mapping[str, Array], noise: Noise) -> Array:
     (first, _), (name, kind) = rule.moments.items()
     mean, second = (_without_derivative(new[x].astype(jnp.float32)) for x in (first, name))
-    odds = _noise_for(kind, new[name], old[name], noise, count)
+    odds = _noise_for(kind, new[name], old[name], noise)
     # A NaN in either shows in the scale, as one whose payload the noise cannot carry over.
     bits = jnp.minimum(as_bits(_saturate(abs(second + 0 * mean))), np.uint32(0x7FC00000))
     code = (bits + (odds >> 11)) >> 21

@@ -1,0 +1,216 @@
+"""The native loop beside the same jaxpr through XLA."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import sgdx
+from sgdx import ports
+from sgdx.kernel import support
+from tests.common import RULES, make, normal, through_xla, via_update, wide
+
+pytestmark = pytest.mark.skipif(
+    support.ffi_version() not in support._KNOWN_VERSIONS, reason="this jaxlib has no native loop"
+)
+
+SHAPES = [(), (0,), (1,), (31,), (33,), (3, 0), (7, 5, 3), (2, 64), (257, 259)]
+EXTREMES = [0.0, -0.0, np.nan, np.inf, -np.inf, 1e-30, 3e38, -1e25, 65504.0, 6e-8]
+PORTS = [
+    lambda **k: ports.torch.NAdam(weight_decay=0.1, **k),
+    lambda **k: ports.torch.RMSprop(momentum=0.5, centered=True, maximize=True, **k),
+    lambda **k: ports.keras.Adam(amsgrad=True, **k),
+    lambda **k: ports.optax.radam(0.01, nesterov=True, **k),
+]
+
+
+@pytest.fixture(autouse=True)
+def on_a_cpu():
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+def native_calls(function, *arguments):
+    return jax.jit(lambda *x: function(*x)).lower(*arguments).as_text().count("custom_call @sgdx_")
+
+
+def with_extremes(rng, shape, dtype):
+    x = rng.standard_normal(shape) * 10 ** rng.uniform(-3, 1)
+    with np.errstate(over="ignore"):
+        return np.where(rng.random(shape) < 0.1, rng.choice(EXTREMES, shape), x).astype(dtype)
+
+
+def assert_agree(found, wanted):
+    """Fused multiply-adds may change a last bit, which now and then changes a rounding."""
+    for x, y in zip(*map(jax.tree.leaves, (found, wanted)), strict=True):
+        assert (x.shape, x.dtype) == (y.shape, y.dtype)
+        with np.errstate(invalid="ignore"):
+            close = np.isclose(wide(x), wide(y), rtol=1e-4, atol=1e-8, equal_nan=True)
+        assert (~close).sum() <= (0.002 * x.size + 1 if x.itemsize == 2 else 0.001 * x.size)
+        assert_array_equal(np.isnan(wide(x)), np.isnan(wide(y)))
+
+
+@pytest.mark.parametrize("seed", range(len(RULES) + len(PORTS)))
+def test_it_agrees_with_xla(seed):
+    rng = np.random.default_rng(seed)
+    precision = ["auto", "32bit", "8bit", "auto", "16bit"][(seed + 1) % 5]
+    if seed < len(RULES):
+        opt = make(RULES[seed], state_precision=precision, weight_decay=0.1)
+    else:
+        opt = PORTS[seed - len(RULES)](state_precision=precision)
+    dtypes = [jnp.bfloat16, [jnp.float32, jnp.float16][seed % 2]]
+    shapes = [SHAPES[-1 - seed % 2], SHAPES[seed % 7], SHAPES[(seed + 3) % 7]]
+    w = [normal(shape, i, dtypes[i % 2]) for i, shape in enumerate(shapes)]
+    grads = [[with_extremes(rng, x.shape, x.dtype) for x in w] for _ in range(2)]
+    step = via_update(opt) if seed % 3 == 0 else opt.step
+    start = step(grads[0], opt.init(w), w)
+    found = step(grads[1], *start)
+    assert native_calls(step, grads[1], *start)
+    with through_xla():
+        assert not native_calls(step, grads[1], *start)
+        assert_agree(found, step(grads[1], *start))
+
+
+def every_operation(g, s, lr, b, t):
+    size = jnp.clip(abs(g), 1e-3, 1e3)
+    s.a = jax.lax.rsqrt(size) + size**-3 * 1e-9 + jnp.floor(size) - jnp.ceil(size) * jnp.sign(g)
+    rough = jnp.minimum(g, size).astype(jnp.bfloat16).astype(g.dtype)
+    keeps = (jnp.isfinite(g) & ~(g <= -1)) | (g == 0)
+    return -lr * b**t * jnp.tanh(t) * (jnp.copysign(s.a, g) + rough * keeps.astype(g.dtype))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_users_rule_reaches_it(dtype):
+    with jax.enable_x64(dtype == "float64"):
+        opt = sgdx.from_rule(sgdx.Rule(every_operation, {"a": "signed"}), 0.1, b=0.9)
+        w, g = normal(1000, 0, dtype), with_extremes(np.random.default_rng(0), 1000, dtype)
+        found = opt.step(g, opt.init(w), w)
+        # A float64 reaches bfloat16 in one rounding only through XLA.
+        assert bool(native_calls(opt.step, g, opt.init(w), w)) == (dtype == "float32")
+        with through_xla():
+            assert_agree(found, opt.step(g, opt.init(w), w))
+
+
+@pytest.mark.parametrize(
+    ("function", "wanted"),
+    [
+        (lambda g, s, lr: -lr * jnp.tanh(g), lambda g: -np.tanh(g)),
+        (lambda g, s, lr: -lr * g / jnp.linalg.norm(g), lambda g: -g / np.linalg.norm(g)),
+        (lambda g, s, lr: -lr * g.T, lambda g: -g.T),
+        (lambda g, s, lr: -lr * (g - g[0, 0]), lambda g: g[0, 0] - g),
+        (
+            lambda g, s, lr: -lr * g * np.arange(9, dtype="f").reshape(3, 3),
+            lambda g: -g * np.arange(9).reshape(3, 3),
+        ),
+        (lambda g, s, lr: lr * (7 // (0 * g).astype(int)).astype(g.dtype) * 0, lambda g: 0 * g),
+    ],
+)
+def test_what_it_cannot_do_goes_through_xla(function, wanted):
+    opt, g, w = sgdx.from_rule(sgdx.Rule(function), 1.0), normal((3, 3)), jnp.zeros((3, 3))
+    assert not native_calls(opt.step, g, opt.init(w), w)
+    assert_allclose(opt.step(g, opt.init(w), w)[1], wanted(wide(g)), atol=1e-6)
+
+
+def test_leaves_of_one_rule_may_need_different_code():
+    opt = sgdx.from_rule(sgdx.Rule(lambda g, s, lr: -lr * g / g.size), 1.0)
+    w = [jnp.zeros(2), jnp.zeros(4), jnp.zeros((1, 2))]
+    found = opt.step(jax.tree.map(jnp.ones_like, w), opt.init(w), w)[1]
+    assert [x.ravel()[0] for x in found] == [-0.5, -0.25, -0.5]
+
+
+def test_a_rule_may_close_over_a_traced_value():
+    def outcome(gain):
+        opt = sgdx.from_rule(sgdx.Rule(lambda g, s, lr: -lr * gain * g), 0.5)
+        return opt.step(jnp.ones(3), opt.init(jnp.zeros(3)), jnp.zeros(3))[1].sum()
+
+    assert (jax.jit(outcome)(2.0), jax.grad(outcome)(2.0)) == (-3, -1.5)
+
+
+def test_small_leaves_share_calls_and_keep_their_own_rates():
+    w = [jnp.zeros(1 + i % 3) for i in range(70)]
+    opt, g = sgdx.sgd([float(i) for i in range(70)]), jax.tree.map(jnp.ones_like, w)
+    assert native_calls(opt.step, g, opt.init(w), w) == 3
+    assert [x[-1] for x in opt.step(g, opt.init(w), w)[1]] == [-i for i in range(70)]
+
+
+@pytest.mark.parametrize("with_rows", [False, True])
+def test_nested_vmap_reaches_it(with_rows):
+    w = {"a": normal((50, 43), 0, "bfloat16"), "b": normal(5, 1, "bfloat16")}
+
+    def outcome(rate, ids):
+        opt = sgdx.chain(
+            sgdx.clip_by_global_norm(1.0), sgdx.adam(rate, multipliers={"a": 1.0, "b": 2.0})
+        )
+        opt = sgdx.apply_if_finite(opt, 1)
+        scale = (1 / ids[0].astype(float)).astype(jnp.bfloat16)
+        grads = {"a": (w["a"][:4] if with_rows else w["a"]) * scale, "b": w["b"]}
+        return opt.step(grads, opt.init(w), w, rows={"a": ids} if with_rows else None)
+
+    rates, ids = jnp.array([0.1, 0.3]), jnp.array([[1, 49, 1, 7], [0, 2, 3, 4], [3, -1, 50, 8]])
+    both = jax.vmap(jax.vmap(outcome, (None, 0)), (0, None))
+    found = both(rates, ids)
+    assert native_calls(both, rates, ids)
+    for i, j in np.ndindex(2, 3):
+        assert_agree(jax.tree.map(lambda x, at=(i, j): x[at], found), outcome(rates[i], ids[j]))
+
+
+def test_an_export_holds_no_native_call():
+    opt, w = sgdx.adam(), normal(40, 0, "bfloat16")
+    exported = jax.export.export(jax.jit(lambda w: opt.step(w, opt.init(w), w)[1]))(w)
+    assert "custom_call" not in exported.mlir_module()
+    assert_agree(exported.call(w), opt.step(w, opt.init(w), w)[1])
+
+
+def test_calls_from_several_threads():
+    w, cpu = normal(2**18), jax.devices("cpu")[0]
+
+    def train(seed):
+        # Each thread compiles a kernel of its own, and all of them share XLA's pool.
+        opt = sgdx.from_rule(sgdx.Rule(lambda g, s, lr: -lr * seed * g), 2.0**-6)
+        with jax.default_device(cpu):
+            carry = opt.init(w), w
+            for _ in range(32):
+                carry = opt.step(w, *carry)
+            return carry[1]
+
+    with ThreadPoolExecutor(4) as pool:
+        for seed, found in enumerate(pool.map(train, range(4))):
+            chex.assert_trees_all_close(found, w * (1 - seed / 2), atol=2e-5)
+
+
+CACHED = """
+import sys, jax, jax.numpy as jnp, sgdx
+assert "llvmlite" not in sys.modules
+hits = []
+jax.monitoring.register_event_listener(lambda name, **_: hits.append(name.endswith("cache_hits")))
+opt, w = sgdx.momentum(0.5), jnp.ones(100)
+state = opt.init(w)
+if sys.argv[1] == "second":
+    sgdx.sgd(1.0).step(w, sgdx.sgd(1.0).init(w), w)
+hits.clear()
+w = opt.step(w, state, w)[1]
+print(sum(hits), w.tolist() == [0.5] * 100, "llvmlite" in sys.modules)
+"""
+
+
+def test_the_persistent_cache_serves_another_process(tmp_path):
+    """The second process makes another kernel first, so a name by number would be wrong."""
+    environment = os.environ | {
+        "JAX_PLATFORMS": "cpu",
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        "PYTHONPATH": str(Path(sgdx.__file__).parent.parent),
+    }
+    outputs = [
+        subprocess.check_output([sys.executable, "-c", CACHED, turn], env=environment, text=True)
+        for turn in ("first", "second")
+    ]
+    assert outputs == ["0 True True\n", "1 True True\n"]
