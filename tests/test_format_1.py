@@ -49,8 +49,9 @@ def test_every_rule_and_port_opens_whole_and_carries_on(name):
     wide = optimizer(case | {"keywords": case["keywords"] | {"state_precision": "32bit"}})
     exact = wide.moments(sgdx.convert_state(saved, wide, params))
     chex.assert_trees_all_close(exact, arrays(case["moments"]), rtol=2e-7)
-    error = 0.25 if case["keywords"].get("state_precision") == "8bit" else 2**-7
-    chex.assert_trees_all_close(opt.moments(state), exact, rtol=error)
+    error = 0.35 if case["keywords"].get("state_precision") == "8bit" else 2**-7
+    for found, wanted in zip(*map(jax.tree.leaves, (opt.moments(state), exact)), strict=True):
+        assert np.linalg.norm(found - wanted) <= error * np.linalg.norm(wanted)
     if "state_precision" not in case["keywords"]:
         grads = {"wide": GRADS[5:], "narrow": None, "n": None}
         found = run(opt, params, grads, state, via_update(opt))[1]

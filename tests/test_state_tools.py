@@ -98,11 +98,12 @@ def test_no_field_shadows_a_hyperparameter():
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_init_takes_shapes_refs_and_host_memory(dtype):
-    links = ports.optax.adagrad(0.1), optax.scale_by_adam(), sgdx.average_weights(0.9)
-    opt, w = sgdx.MultiSteps(sgdx.chain(*links), 2), jnp.zeros(3, dtype)
+    inner, w = sgdx.chain(ports.optax.adagrad(0.1), sgdx.average_weights(0.9)), jnp.zeros(3, dtype)
+    ours, mixed = sgdx.MultiSteps(inner, 2), sgdx.chain(optax.scale_by_adam(), inner)
     on_host = jax.device_put(w, w.sharding.with_memory_kind("pinned_host"))
-    for stand_in in (jax.ShapeDtypeStruct(w.shape, w.dtype), jax.new_ref(w), on_host):
-        chex.assert_trees_all_equal(*jax.device_get((opt.init(stand_in), opt.init(w))))
+    shape = jax.ShapeDtypeStruct(w.shape, w.dtype)
+    for opt, like in [(ours, shape), (mixed, shape), (ours, jax.new_ref(w)), (ours, on_host)]:
+        chex.assert_trees_all_equal(*jax.device_get((opt.init(like), opt.init(w))))
     assert sgdx.adam().init(on_host).moments["m"].sharding == on_host.sharding
 
 

@@ -214,6 +214,9 @@ def check_multipliers(by_path: Mapping[Path, Any]) -> None:
 def _assigned(rule: Rule, stored: Arrays, values: Mapping[str, Array], salt: Array) -> Arrays:
     if not stored:
         return stored
+    if any(jax.typeof(x).memory_space == jax.memory.Space.Host for x in stored.values()):
+        on_device = jax.device_put(stored, jax.memory.Space.Device)
+        return jax.device_put(_assigned(rule, on_device, values, salt), jax.memory.Space.Host)
     like = next((x for x in stored.values() if x.dtype.itemsize == 2), jnp.zeros(()))
     floats = [x.dtype for x in (*stored.values(), *values.values()) if _trees.is_trainable(x)]
     noise = Noise(flat_index(like.shape), salt, jnp.uint32(0))

@@ -53,7 +53,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
     return jax.jvp(function, [primals[i] for i in moving], [tangents[i] for i in moving])
 
 
-def _vmap(operands: Sequence[Any], axes: Sequence[Body], runs: Shape, **params: Any) -> Any:
+def _vmap(operands: Sequence[Any], axes: Sequence[Any], runs: Shape, **params: Any) -> Any:
     size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
     if isinstance(size, int) and not any(jax.typeof(x).sharding.mesh.size > 1 for x in operands):
         operands = [
