@@ -210,6 +210,20 @@ def test_what_loses_no_step_of_ours_is_let_through(opt, b):
     assert trace(opt, weights(b=b))[0]["a"].dtype == jnp.bfloat16
 
 
+def test_an_update_without_the_weights_is_refused_once_init_has_seen_16_bits():
+    with pytest.raises(ValueError, match="needs the weights"):
+        SGD.update(weights(jnp.float32, jnp.float32), SGD.init(weights()))
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_an_average_must_see_the_whole_step(dtype):
+    average, w = sgdx.average_weights(0.9), weights(dtype, dtype)
+    for links in ([average, SGD], [average, optax.sgd(0.1)], [SGD, average, SCALE, ROUND]):
+        with pytest.raises(ValueError, match="Put it last"):
+            trace(optax.chain(*links), w)
+    assert trace(optax.chain(SCALED, average, optax.zero_nans(), ROUND), w)[0].keys() == w.keys()
+
+
 def test_a_link_does_not_quantize_the_gradient_of_a_later_optimizer():
     seen = optax.snapshot("seen", lambda updates: updates)
     opt = optax.chain(sgdx.chain(optax.scale(2.0**-12)), seen, optax.masked(SGD, A))

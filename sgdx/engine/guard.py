@@ -50,8 +50,9 @@ _REASONS = {
 }
 _MARK = "sgdx rounds"
 
-# Part of `jit`'s key, so that a trace with stand-ins for links is never run.
-is_probing = jax.make_user_context(False)
+# Part of `jit`'s key, so that a trace with stand-ins for links is never run. Its value is what
+# the trace is for: "rounding" or "average".
+probe = jax.make_user_context(None)
 
 
 class _Fate(enum.IntEnum):
@@ -73,9 +74,11 @@ class Caller(NamedTuple):
     frame: FrameType
 
 
-def stand_in(updates: PyTree, rounds: bool) -> PyTree:
-    """What a link that changes the updates gives while `is_probing`."""
-    return jax.tree.map(lambda x: checkpoint_name(x, _MARK) if rounds else x * x, updates)
+def stand_in(updates: PyTree, rounds: bool, only_watches: bool) -> PyTree:
+    """What a link of sgdx gives during a `probe`, without doing its work."""
+    if rounds and probe.value == "rounding":
+        return jax.tree.map(lambda x: checkpoint_name(x, _MARK), updates)
+    return updates if only_watches else jax.tree.map(lambda x: x * x, updates)
 
 
 def callers() -> list[Caller]:
@@ -120,7 +123,7 @@ def rounded_later(
             return frozenset(own)
         if name in ("chain", "named_chain"):
             culprit = culprit if _Fate.CHANGED in fates.values() else name
-            fates = _after_followers(frame.f_locals, fates)
+            fates = _after_followers(frame.f_locals, fates, "rounding")
         elif name == "lookahead":
             # It adds the updates to the fast weights itself, so they must be rounded by now.
             _refuse_changes(fates, culprit)
@@ -132,6 +135,20 @@ def rounded_later(
                 _refuse_changes(fates, culprit)
     _refuse_changes(fates, culprit)
     return _rounded(own, fates) if later is None else later
+
+
+def check_average(stack: Sequence[Caller], params: PyTree) -> None:
+    """Raise if what an average of the weights takes for their step has yet to be changed."""
+    weights = _trees.by_path(params).items()
+    fates = {path: _Fate.KEPT for path, w in weights if _trees.is_trainable(w)}
+    for name, frame in stack:
+        if name in ("chain", "named_chain"):
+            fates = _after_followers(frame.f_locals, fates, "average")
+    if _Fate.CHANGED in fates.values():
+        raise ValueError(
+            "in a chain of optax, average_weights cannot see what later links do to the step. "
+            "Put it last, or write sgdx.chain in place of optax.chain"
+        )
 
 
 def _narrow(params: PyTree) -> list[Path]:
@@ -159,7 +176,7 @@ def _refuse_changes(fates: Fates, culprit: str) -> None:
         )
 
 
-def _after_followers(local: Mapping[str, Any], fates: Fates) -> Fates:
+def _after_followers(local: Mapping[str, Any], fates: Fates, purpose: str) -> Fates:
     """The fates once the rest of a chain has run. `local` holds the chain's variables."""
     state, updates, params = local["state"], local["updates"], local["params"]
     if "update_fns" in local:
@@ -167,12 +184,12 @@ def _after_followers(local: Mapping[str, Any], fates: Fates) -> Fates:
     else:
         links = [(link.update, state[name]) for name, link in local["transforms"]]
     followers = links[len(local["new_state"]) + 1 :]
-    if not followers:
+    if not followers or not fates:
         return fates
     leaves, treedef = _trees.flatten(updates if params is None else params)
     paths, gradients = _trees.paths(treedef), _trees.by_path(updates)
     arrays = {path: x for path, x in zip(paths, leaves, strict=True) if hasattr(x, "dtype")}
-    narrow = list(arrays) if params is None else _narrow(params)
+    narrow = list(arrays) if params is None or purpose == "average" else _narrow(params)
     if not fates.keys() <= arrays.keys():
         # A wrapper has rearranged the tree, so any leaf may be the link's.
         fates = dict.fromkeys(narrow, max(fates.values()))
@@ -186,7 +203,7 @@ def _after_followers(local: Mapping[str, Any], fates: Fates) -> Fates:
         found = _trees.by_path(tree)
         return [jnp.zeros(()) if found.get(path) is None else found[path] for path in watched]
 
-    with is_probing(True), jax.numpy_dtype_promotion("standard"):
+    with probe(purpose), jax.numpy_dtype_promotion("standard"):
         jaxpr = jax.make_jaxpr(rest)(*(arrays[path] for path in watched))
     return dict(zip(watched, _through(jaxpr, [fates[path] for path in watched]), strict=True))
 

@@ -76,7 +76,7 @@ class Link(optax.GradientTransformationExtraArgs):
 
     @property
     def only_watches(self) -> bool:
-        """Whether it hands on the updates as they came."""
+        """Whether it hands on the updates as they came, but for rounding."""
         return False
 
     def like_weights(self, state: Any) -> PyTree:
@@ -122,8 +122,8 @@ class Link(optax.GradientTransformationExtraArgs):
         return counting.with_counter(state) if self.rounds else state
 
     def _update(self, grads: PyTree, state: Any, params: PyTree, keywords: dict[str, Any]) -> Any:
-        if guard.is_probing.value:
-            return grads if self.only_watches else guard.stand_in(grads, self.rounds), state
+        if guard.probe.value:
+            return guard.stand_in(grads, self.rounds, self.only_watches), state
         if keywords.pop("rows", None) is not None:
             raise ValueError(
                 "rows= works with opt.step only, since an update is as large as its table. "
@@ -136,6 +136,8 @@ class Link(optax.GradientTransformationExtraArgs):
         ending: Ending = "update" if self.rounds else "direction"
         unrounded: frozenset[Path] = frozenset()
         stack = guard.callers()
+        if stack and any("averaged" in x._fields for x in records(state)):
+            guard.check_average(stack, params)
         if stack and (self.rounds or any(isinstance(x, State) for x in records(state))):
             has_16_bits = functools.partial(self._has_16_bit_weights, grads, state)
             unrounded = guard.rounded_later(stack, grads, params, has_16_bits)

@@ -22,6 +22,10 @@ class RoundStochastically(Link):
     def rounds(self) -> bool:
         return True
 
+    @property
+    def only_watches(self) -> bool:
+        return True
+
     def start(self, params: PyTree) -> RoundingState:
         return RoundingState(jnp.zeros((), jnp.int32))
 
