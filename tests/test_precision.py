@@ -157,3 +157,11 @@ def test_a_weight_made_from_a_python_float_keeps_its_width():
     assert found.dtype == jnp.float32 and found == np.float32(1 - 1e-5)
     with jax.enable_x64():
         assert opt.step(1.0, opt.init(1.0), 1.0)[1].dtype == jnp.float64
+
+
+def test_an_infinite_weight_that_does_not_decay_stays_infinite():
+    w = [jnp.array([-np.inf, 1], dtype) for dtype in (jnp.float32, *NARROW)]
+    opt, g = sgdx.adamw(0.5, mask=False), [jnp.array([0, 1], x.dtype) for x in w]
+    for step in (opt.step, via_update(opt)):
+        for leaf in step(g, opt.init(w), w)[1]:
+            assert_allclose(wide(leaf), [-np.inf, 0.5], atol=0.01)

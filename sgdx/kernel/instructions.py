@@ -1,5 +1,6 @@
 """JAX's elementwise primitives as LLVM instructions, on one element or a vector of them."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -37,6 +38,12 @@ def llvm_type(dtype: Any, lanes: int = 1) -> ir.Type:
     return element if lanes == 1 else ir.VectorType(element, lanes)
 
 
+@functools.cache
+def vector(width: int, values: tuple[int, ...]) -> ir.Constant:
+    """A constant vector of integers. Cached, since llvmlite is slow to make and print one."""
+    return ir.VectorType(ir.IntType(width), len(values))(list(values))
+
+
 def external(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
     """Call an intrinsic, or a function of the C library."""
     signature = ir.FunctionType(result, [x.type for x in arguments])
@@ -49,20 +56,26 @@ class Instructions:
 
     def __init__(self, builder: ir.IRBuilder, lanes: int) -> None:
         self.builder, self.lanes = builder, lanes
+        self._splats: dict[ir.Value, ir.Value] = {}
 
     def splat(self, x: ir.Value) -> ir.Value:
         if self.lanes == 1 or isinstance(x.type, ir.VectorType):
             return x
-        empty = ir.Constant(ir.VectorType(x.type, self.lanes), None)
-        first = self.builder.insert_element(empty, x, ir.IntType(32)(0))
-        return self.builder.shuffle_vector(first, empty, llvm_type(UINT32, self.lanes)(None))
+        if x not in self._splats:
+            b, zeros = self.builder, vector(32, (0,) * self.lanes)
+            single = b.insert_element(ir.VectorType(x.type, 1)(None), x, ir.IntType(32)(0))
+            self._splats[x] = b.shuffle_vector(single, single, zeros)
+        return self._splats[x]
 
     def constant(self, value: Any, dtype: np.dtype) -> ir.Value:
-        bits = np.array(value, dtype).view(f"u{dtype.itemsize}")
-        if dtype.kind == "b" or dtype in HIGH_HALVES:
-            return self.splat(llvm_type(dtype)(int(bits) << 16 * (dtype in HIGH_HALVES)))
-        integer = ir.IntType(8 * dtype.itemsize)(int(bits))
-        return self.splat(self.builder.bitcast(integer, llvm_type(dtype)))
+        kind, bits = (
+            llvm_type(dtype, self.lanes),
+            int(np.array(value, dtype).view(f"u{dtype.itemsize}")),
+        )
+        width = 1 if dtype.kind == "b" else 32 if dtype in HIGH_HALVES else 8 * dtype.itemsize
+        bits <<= 16 * (dtype in HIGH_HALVES)
+        integer = vector(width, (bits,) * self.lanes) if self.lanes > 1 else ir.IntType(width)(bits)
+        return self.builder.bitcast(integer, kind)
 
     def emit(self, op: Op, sources: Sequence[Op], values: Sequence[ir.Value]) -> ir.Value:
         """The value of `op`, given the ops of its operands and their values."""

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from sgdx.kernel.instructions import HIGH_HALVES, UINT32, Instructions, llvm_type
+from sgdx.kernel.instructions import HIGH_HALVES, UINT32, Instructions, llvm_type, vector
 from sgdx.kernel.memory import Builder
 
 
@@ -29,7 +29,7 @@ class Lanes(Instructions):
         return ir.IntType(16) if self.lanes == 1 else ir.VectorType(ir.IntType(16), self.lanes)
 
     def _picked(self, first: Any, second: Any, places: range) -> ir.Value:
-        return self.builder.shuffle_vector(first, second, llvm_type(UINT32, len(places))([*places]))
+        return self.builder.shuffle_vector(first, second, vector(32, tuple(places)))
 
     def load(self, address: ir.Value, dtype: np.dtype) -> ir.Value:
         b = self.builder

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 from llvmlite import ir
 
 from sgdx.kernel import ffi
-from sgdx.kernel.instructions import UINT32, Instructions, UnknownOperation, llvm_type
+from sgdx.kernel.instructions import Instructions, UnknownOperation, llvm_type, vector
 from sgdx.kernel.lanes import Lanes
 from sgdx.kernel.memory import WORD, Builder
 from sgdx.kernel.plan import FIRST_SCALAR, IDS, PLAN, WHEN, Header, Kernel, Piece
@@ -146,7 +146,7 @@ class _Task:
             if op.name == "array":
                 values[place] = instructions.load(addresses[op.detail], op.dtype)
             elif op.name == "index":
-                ahead = llvm_type(UINT32, lanes)(instructions.order if lanes > 1 else 0)
+                ahead = vector(32, tuple(instructions.order)) if lanes > 1 else _INT32(0)
                 values[place] = b.add(instructions.splat(b.trunc(index, _INT32)), ahead)
             elif not op.is_uniform:
                 values[place] = self._emit(instructions, place, values)

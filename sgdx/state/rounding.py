@@ -99,9 +99,9 @@ def _round(dtype: Any, x: Array, noise: Array) -> Array:
         return _as_bfloat16(round_bits(x, 16, noise), jnp.isnan(x))
     # Subnormals are spaced like the first normal binade, so they are rounded there.
     tiny = _FLOAT16_SMALLEST_NORMAL
-    # 0 · x is what puts a NaN back.
-    lift = jnp.where(abs(x) < tiny, jnp.copysign(tiny, x), 0 * x)
-    return (from_bits(round_bits(x + lift, 13, noise) << 13) - lift).astype(dtype)
+    lift = jnp.where(abs(x) < tiny, jnp.copysign(tiny, x), 0)
+    near = from_bits(round_bits(x + lift, 13, noise) << 13) - lift
+    return jnp.where(jnp.isnan(x), x, near).astype(dtype)
 
 
 @_round.defjvp
@@ -129,14 +129,20 @@ def as_update(w: Array, step: Array, noise: Noise, dtype: Any) -> Array:
         exact = w.astype(jnp.float32) + step
         return _bfloat16_update(w, exact, noise.mixed_with(exact))
     if is_16_bit(w.dtype):
-        step = add_to_weight(w, step, noise).astype(step.dtype) - w.astype(step.dtype)
+        step = _moved(w, add_to_weight(w, step, noise).astype(step.dtype))
     return step.astype(dtype)
+
+
+def _moved(old: Array, new: Array) -> Array:
+    """new − old, which is 0 for a weight that is infinite on purpose, as in an attention mask."""
+    old = old.astype(new.dtype)
+    return jnp.where(jnp.isinf(old), 0, new - old)
 
 
 @jax.custom_jvp
 def _bfloat16_update(w: Array, exact: Array, noise: Array) -> Array:
     """The same in fewer instructions: XLA's loop for `update` on a CPU is bound by them."""
-    difference = from_bits(round_bits(exact, 16, noise) << 16) - w.astype(jnp.float32)
+    difference = _moved(w, from_bits(round_bits(exact, 16, noise) << 16))
     return _as_bfloat16(round_bits(difference, 16, jnp.asarray(NEAREST)), jnp.isnan(exact))
 
 
