@@ -12,7 +12,8 @@ from jax import Array
 from sgdx import _trees
 from sgdx._trees import Path, PyTree
 from sgdx.engine import scalars
-from sgdx.engine.optimizer import Origin, decoded
+from sgdx.engine.optimizer import Origin
+from sgdx.engine.rule_on_leaf import decoded
 from sgdx.engine.settings import Settings
 from sgdx.rules import arithmetic, layerwise
 from sgdx.rules.schedule_free import SCHEDULE_FREE

@@ -1,0 +1,83 @@
+"""A rule on one leaf: its step, its moments, and the point that it evaluates."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from sgdx import _trees
+from sgdx._trees import promoted
+from sgdx.engine import norms
+from sgdx.engine.scalars import narrowed
+from sgdx.kernel.fuse import Arrays
+from sgdx.rules.rule import Rule, call
+from sgdx.state.moments import Moments, stored_moments
+from sgdx.state.rounding import Noise
+
+
+def advance(
+    rule: Rule,
+    switches: Mapping[str, bool],
+    is_masked: bool,
+    g: Array,
+    w: Any,
+    stored: Arrays,
+    values: Any,
+    noise: Noise,
+    norm_of: Callable[[Array], Array] = norms.in_place,
+) -> tuple[Array, Arrays]:
+    """The stage of an optimizer: the rule on one leaf, and the decoupled weight decay."""
+    s = Moments(rule, stored, g.dtype, (noise, values["count"]))
+    values = narrowed({"weight_decay": None} | values, g.dtype)
+    step = call(
+        rule.function, _limited(g, rule, stored), s, w=w, norm_of=norm_of, **values, **switches
+    )
+    step = jnp.broadcast_to(step, g.shape).astype(g.dtype)
+    decay = values["weight_decay"]
+    if decay is not None and not rule.takes("weight_decay"):
+        decayed = step - (values["lr"] * decay).astype(g.dtype) * w
+        # A weight that does not decay may be infinite, as in an attention mask.
+        step = jnp.where(decay == 0, step, decayed) if is_masked else decayed
+    return step, stored_moments(s)
+
+
+def _limited(g: Array, rule: Rule, stored: Arrays) -> Array:
+    """The gradient, held to a size whose square (2⁶² in float32) or peak can be stored.
+
+    All moments see the same limited gradient, so a rule that divides by its size is unaffected.
+    An infinite one becomes NaN, which neither the limit nor a sign can hide.
+    """
+    if rule.scope == "leaf" and any(rule.moments[name] == "square" for name in rule.shapes):
+        # A sum of limited squares could still overflow, and XLA would store the limited gradient.
+        return g
+    kinds = set(rule.moments.values())
+    if not kinds & {"square", "peak"}:
+        return g + 0 * g if kinds else g
+    real = jnp.finfo(g.dtype).dtype
+    is_double = real == np.float64 and all(
+        x.dtype in (np.float64, np.complex128) for x in stored.values()
+    )
+    exponent = 1020 if is_double else 124
+    limit = np.asarray(2.0 ** (exponent // 2 if "square" in kinds else exponent), real)
+    if jnp.iscomplexobj(g):
+        return lax.complex(*(lax.clamp(-limit, x, limit) for x in (g.real, g.imag))) + 0 * g
+    return lax.clamp(-limit, g, limit) + 0 * g
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def decoded(rule: Rule, stored: Arrays) -> Arrays:
+    floats = [x.dtype for x in stored.values() if _trees.is_trainable(x)]
+    s = Moments(rule, stored, promoted(jnp.float32, *floats))
+    return {name: getattr(s, name) for name in rule.moments if stored}
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def iterate(rule: Rule, switches: Any, w: Array, stored: Arrays, values: Any) -> Array:
+    assert rule.iterate is not None
+    dtype = promoted(jnp.float32, w.dtype)
+    s, values = Moments(rule, stored, dtype), narrowed(values, dtype)
+    return call(rule.iterate, w.astype(dtype), s, **values, **dict(switches)).astype(w.dtype)
