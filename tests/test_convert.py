@@ -50,7 +50,7 @@ RECIPES = {
         ("smooth", o.masked(o.ema(0.5), MATRICES)),
     ),
     "by hand": lambda o: o.chain(o.trace(0.5), o.scale_by_adam(), o.yogi(RATE)),
-    "no count": lambda o: o.chain(TALLY, o.add_decayed_weights(0.1, MATRICES), o.lars(1.0)),
+    "no count": lambda o: o.chain(TALLY, o.add_decayed_weights(0.1, MATRICES), o.fromage(0.1)),
     "cyclic count": lambda o: o.chain(o.apply_every(2), o.sgd(RATE)),
 }
 

@@ -209,6 +209,7 @@ def test_gradients_of_another_shape_go_through_a_chain():
         ("adamw", {}),
         ("sgd", {"momentum": 0.9}),
         ("adadelta", {}),
+        ("lars", {}),
         ("rmsprop", {"centered": True, "momentum": 0.5}),
     ],
 )
@@ -218,10 +219,10 @@ def test_a_state_reads_as_optaxs(name, options):
     )
     found, wanted = (run(opt, WEIGHTS, GRADS)[0] for opt in (ours, theirs))
     for i, record in enumerate(wanted):
-        if record._fields:
+        if jax.tree.leaves(record):
             for place in (i, i - len(wanted)):
                 chex.assert_trees_all_close(found[place], record, atol=1e-6)
-    assert isinstance(found, type(wanted[name == "adadelta"]))
+    assert name == "lars" or isinstance(found, type(wanted[name == "adadelta"]))
     assert type(pickle.loads(pickle.dumps(found))) is type(found)
 
 
@@ -265,6 +266,12 @@ def test_the_weights_to_evaluate_show_through_the_wrappers():
     opt = port.named_chain(("opt", port.masked(inner, True)))
     state, w = opt.step(2.0, opt.init(1.0), 1.0)
     assert_allclose([w, opt.eval_params(state, w)], [0.05, 0.5], atol=1e-6)
+
+
+def test_optaxs_schedule_free_is_evaluated_at_its_average():
+    opt = port.chain(port.clip(9.0), port.contrib.schedule_free_sgd(0.25))
+    state, y = run(opt, jnp.ones(()), jnp.full(2, 2.0))
+    assert_allclose([y, opt.eval_params(state, y)], [0.225, 0.25], atol=1e-6)
 
 
 def test_an_average_of_16_bit_weights_moves_or_is_refused():

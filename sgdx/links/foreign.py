@@ -86,6 +86,15 @@ class Foreign(Link):
                 "eval_params; write sgdx.chain, sgdx.partition, sgdx.MultiSteps or "
                 "sgdx.apply_if_finite"
             )
+        for own in records(state):
+            if isinstance(own, optax.contrib.ScheduleFreeState):
+                leaves, treedef = _trees.flatten(params)
+                with jax.numpy_dtype_promotion("standard"):
+                    found = optax.contrib.schedule_free_eval_params(own, widened(params))
+                pairs = zip(leaves, _trees.flatten(found)[0], strict=True)
+                params = treedef.unflatten(
+                    [w if x is None else x.astype(_trees.dtype_of(w)) for w, x in pairs]
+                )
         return params
 
 

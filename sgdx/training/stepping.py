@@ -57,8 +57,6 @@ def take_step(
 
 def eval_params(optimizer: Optimizer, state: Any, weights: Any) -> Any:
     """The weights to predict with. Raises if an optax wrapper hides them."""
-    for schedule_free in find(state, optax.contrib.ScheduleFreeState):
-        weights = optax.contrib.schedule_free_eval_params(schedule_free, weights)
     if hasattr(optimizer, "eval_params"):
         return optimizer.eval_params(state, weights)
     return as_link(optimizer).eval_params(state, weights)

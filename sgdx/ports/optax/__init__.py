@@ -54,12 +54,15 @@ from sgdx.ports.optax import (
 )
 from sgdx.ports.optax.optimizers import (
     adadelta,
+    adafactor,
     adagrad,
     adam,
     adamax,
     adamaxw,
     adamw,
     amsgrad,
+    lamb,
+    lars,
     lion,
     nadam,
     nadamw,
@@ -99,11 +102,8 @@ from sgdx.ports.optax.widening import (
 multi_transform = partition
 
 adabelief = widening.ported(_optax.adabelief)
-adafactor = widening.ported(_optax.adafactor)
 adan = widening.ported(_optax.adan)
 fromage = widening.ported(_optax.fromage)
-lamb = widening.ported(_optax.lamb)
-lars = widening.ported(_optax.lars)
 noisy_sgd = widening.ported(_optax.noisy_sgd)
 novograd = widening.ported(_optax.novograd)
 optimistic_adam = widening.ported(_optax.optimistic_adam)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.typing import ArrayLike, DTypeLike
@@ -19,7 +20,7 @@ from sgdx.engine.optimizer import Direction, Optimizer
 from sgdx.engine.scalars import Hyperparameter
 from sgdx.ports.optax import states
 from sgdx.ports.optax.widening import Filter, ported
-from sgdx.rules import arithmetic, variants
+from sgdx.rules import arithmetic, layerwise_optimizers, variants
 from sgdx.rules import optimizers as native
 from sgdx.rules.directions import direction_of
 from sgdx.rules.factory import LearningRate, from_rule
@@ -39,6 +40,8 @@ _RECORDS: dict[tuple[str, ...], tuple[type[states.OptaxState], tuple[str, ...]]]
     ("m", "v"): (states.ScaleByAdamState, ("mu", "nu")),
     ("m", "u"): (states.ScaleByAdamState, ("mu", "nu")),
     ("m", "v", "v_max"): (states.ScaleByAmsgradState, ("mu", "nu", "nu_max")),
+    ("v_row", "v_col", "v"): (states.FactoredState, ("v_row", "v_col", "v")),
+    ("v_row", "v_col", "v", "m"): (states.FactoredState, ("v_row", "v_col", "v", "m")),
 }
 
 
@@ -267,6 +270,65 @@ def lion(
 ) -> Optimizer:
     """θ ← θ − η[sign(β₁m + (1 − β₁)g) + λθ];  m ← β₂m + (1 − β₂)g."""
     return _port(native.lion, learning_rate, state_precision, b1, b2, mu_dtype, weight_decay, mask)
+
+
+def lamb(
+    learning_rate: LearningRate,
+    b1: Hyperparameter = 0.9,
+    b2: Hyperparameter = 0.999,
+    eps: Hyperparameter = 1e-6,
+    eps_root: Hyperparameter = 0.0,
+    weight_decay: Hyperparameter = 0.0,
+    mask: PyTree = None,
+    *,
+    state_precision: Precision = "auto",
+) -> Optimizer:
+    """u = m̂ / (√v̂ + ε) + weight_decay·θ;  θ ← θ − η (‖θ‖ / ‖u‖) u."""
+    own = b1, b2, eps, eps_root, weight_decay, mask
+    return _port(layerwise_optimizers.lamb, learning_rate, state_precision, *own)
+
+
+def lars(
+    learning_rate: LearningRate,
+    weight_decay: Hyperparameter = 0.0,
+    weight_decay_mask: PyTree = True,
+    trust_coefficient: Hyperparameter = 0.001,
+    eps: Hyperparameter = 0.0,
+    trust_ratio_mask: PyTree = True,
+    momentum: Hyperparameter = 0.9,
+    nesterov: bool = False,
+    *,
+    state_precision: Precision = "auto",
+) -> Optimizer:
+    """u = g + weight_decay·θ;  v ← momentum·v + η (τ‖θ‖ / (‖u‖ + ε)) u;  θ ← θ − v."""
+    own = weight_decay, weight_decay_mask, trust_coefficient, eps, trust_ratio_mask, momentum
+    optimizer = _port(layerwise_optimizers.lars, learning_rate, state_precision, *own, nesterov)
+    # This velocity has the rate in it, so it is not stored as a trace.
+    return optimizer.changed(keys={}, state_type=states.LarsState)
+
+
+def adafactor(
+    learning_rate: LearningRate = None,
+    min_dim_size_to_factor: int = 128,
+    decay_rate: Hyperparameter = 0.8,
+    decay_offset: Hyperparameter = 0,
+    multiply_by_parameter_scale: bool = True,
+    clipping_threshold: Hyperparameter | None = 1.0,
+    momentum: Hyperparameter | None = None,
+    dtype_momentum: DTypeLike | None = jnp.float32,
+    weight_decay_rate: Hyperparameter | None = None,
+    eps: Hyperparameter = 1e-30,
+    factored: bool = True,
+    weight_decay_mask: PyTree = None,
+    *,
+    state_precision: Precision = "auto",
+) -> Optimizer:
+    """The rule of `sgdx.adafactor`. Its momentum is float32 unless `dtype_momentum` says not."""
+    own = min_dim_size_to_factor, decay_rate, decay_offset, multiply_by_parameter_scale
+    rest = clipping_threshold, momentum, dtype_momentum, weight_decay_rate, eps, factored
+    rate = 1.0 if learning_rate is None else learning_rate
+    factory = layerwise_optimizers.adafactor
+    return _port(factory, rate, state_precision, *own, *rest, weight_decay_mask)
 
 
 def scale_by_adadelta(

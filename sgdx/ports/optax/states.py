@@ -31,7 +31,7 @@ def _moment(name: str) -> Any:
 
 
 class OptaxState(State):
-    """`links` are the kinds of record in optax's chain."""
+    """`links` are the kinds of record in the longest of optax's chains that have these moments."""
 
     __slots__ = ()
     links: ClassVar[tuple[Any, ...]] = (optax.EmptyState, _COUNT)
@@ -68,7 +68,7 @@ class ScaleByAdaDeltaState(OptaxState, optax.ScaleByAdaDeltaState):
 
 
 class ScaleByAdamState(OptaxState, optax.ScaleByAdamState):
-    links = (optax.ScaleByAdamState, _COUNT, _COUNT)
+    links = (optax.ScaleByAdamState, *[_COUNT] * 3)
 
 
 class ScaleByAmsgradState(OptaxState, optax.ScaleByAmsgradState):
@@ -79,21 +79,31 @@ class ScaleByLionState(OptaxState, optax.ScaleByLionState):
     links = (optax.ScaleByLionState, _COUNT, _COUNT)
 
 
-class _RmspropState(OptaxState):
+class FactoredState(OptaxState, optax.FactoredState):
+    links = (optax.FactoredState, *[_COUNT] * 6)
+    v_row, v_col, v = map(_moment, ["v_row", "v_col", "v"])
+
+
+class _LateTrace(OptaxState):
+    """For the optimizers in which optax keeps a trace after the rate, with the opposite sign."""
+
     def _record(self, kind: Any) -> Any:
         if kind is not optax.TraceState:
             return super()._record(kind)
         if "v" not in self.moments:
             return optax.EmptyState()
-        # optax keeps this velocity after the rate's change of sign.
         return kind(jax.tree.map(operator.neg, self.moments["v"]))
 
 
-class ScaleByRmsState(_RmspropState, optax.ScaleByRmsState):
+class LarsState(_LateTrace):
+    links = (*[_COUNT] * 3, optax.TraceState)
+
+
+class ScaleByRmsState(_LateTrace, optax.ScaleByRmsState):
     links = (optax.ScaleByRmsState, _COUNT, optax.TraceState)
 
 
-class ScaleByRStdDevState(_RmspropState, optax.ScaleByRStdDevState):
+class ScaleByRStdDevState(_LateTrace, optax.ScaleByRStdDevState):
     links = (optax.ScaleByRStdDevState, _COUNT, optax.TraceState)
 
     @property
