@@ -245,6 +245,30 @@ def test_scripts_can_find_and_replace_the_moments():
     assert count == 0 and mu.keys() == WEIGHTS.keys()
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_state_goes_through_the_tools_that_scripts_use(tmp_path):
+    serialization = pytest.importorskip("flax.serialization")
+    ocp = pytest.importorskip("orbax.checkpoint")
+    opt = port.chain(port.masked(port.inject_hyperparams(port.adam)(0.1), ONLY_A), port.yogi(0.1))
+    fresh = opt.init(WEIGHTS)
+    state = opt.update(FIRST, fresh, WEIGHTS)[1]
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "1", state)
+        checkpointer.wait_until_finished()
+        by_orbax = checkpointer.restore(tmp_path / "1", fresh)
+    by_flax = serialization.from_bytes(fresh, serialization.to_bytes(state))
+    chex.assert_trees_all_equal(state, by_orbax, by_flax)
+    shapes = optax.tree_map_params(opt, lambda x: str(x.shape), state)
+    assert shapes[0].inner_state.inner_state[0].nu["a"] == "(3, 2)"
+
+
+def test_complex128_weights_follow_optax():
+    with jax.enable_x64():
+        w = jnp.array([1 + 2j, -3j])
+        found, wanted = (o.adam(0.1).update(w, o.adam(0.1).init(w))[0] for o in (port, optax))
+        assert_allclose(found, wanted, rtol=1e-9)
+
+
 def test_a_clip_can_be_called_on_its_own():
     assert port.clip_by_global_norm(1.0).update(jnp.array([4.0]), None) == (1, None)
 
