@@ -269,6 +269,14 @@ def test_complex128_weights_follow_optax():
         assert_allclose(found, wanted, rtol=1e-9)
 
 
+def test_keywords_reach_a_masked_optimizer():
+    found, wanted = (
+        opt.update(FIRST, opt.init(WEIGHTS), WEIGHTS, value=0.1)[0]
+        for opt in (o.masked(o.polyak_sgd(), ONLY_A) for o in (port, optax))
+    )
+    chex.assert_trees_all_close(found, wanted, atol=1e-7)
+
+
 def test_a_clip_can_be_called_on_its_own():
     assert port.clip_by_global_norm(1.0).update(jnp.array([4.0]), None) == (1, None)
 

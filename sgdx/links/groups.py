@@ -61,8 +61,9 @@ class Partition(Link):
 
     def apply(self, flow: Flow, state: Any) -> Finish:
         tree, finishes = flow.treedef.unflatten([leaf.given for leaf in flow.leaves]), {}
-        structure: Any = jax.tree.structure(tree) if self.settings.masks_keywords else None
-        alike = [key for key, x in flow.keywords.items() if structure == jax.tree.structure(x)]
+        structure: Any = jax.tree.structure(tree)
+        maskable = flow.keywords if self.settings.masks_keywords else {}
+        alike = [key for key, x in maskable.items() if structure == jax.tree.structure(x)]
         for name, link, kept in self._groups(tree):
             keywords = flow.keywords | {key: masked(flow.keywords[key], kept) for key in alike}
             finishes[name] = link.apply(flow.part(kept, keywords), self._inner(state, name))
