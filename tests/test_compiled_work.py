@@ -28,6 +28,8 @@ def test_the_count_of_programs_whose_work_is_known():
     assert hlo.work(text_of(lambda x, i: x[i] * 2, x, ids)).moved < 1000
     growing = text_of(lambda n: jax.lax.while_loop(lambda x: x < 9, jnp.exp, n), 1.0)
     assert hlo.work(growing).loops == 1
+    five = text_of(lambda x: jax.lax.fori_loop(0, 5, lambda _, x: jnp.sin(x), x), x, donate=0)
+    assert hlo.work(five).moved == pytest.approx(5 * 2 * 32_000, rel=0.01)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -6,6 +6,7 @@ import sysconfig
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
@@ -69,7 +70,9 @@ def compiled(step: Callable[..., Any], inputs: Any, state: Any, params: Any) -> 
         (inputs, state, params),
     )
     jitted = jax.jit(step, donate_argnums=(1, 2), keep_unused=True)
-    return jitted.lower(*arguments).compile(_OPTIONS)
+    # The matrix rules batch differently on a CPU.
+    with mock.patch("jax.default_backend", lambda: "gpu"):
+        return jitted.lower(*arguments).compile(_OPTIONS)
 
 
 def _clipped(library: Any) -> Any:
@@ -108,7 +111,8 @@ def weights(name: str, dtype: str, quick: bool) -> Any:
     tree = workloads.TINY if quick else workloads.TRANSFORMER
     return jax.tree.map(
         lambda shape: jax.ShapeDtypeStruct(shape, dtype),
-        (10**6, 64) if name == "rows" else tree,
+        # The two libraries' Muons would treat the embeddings differently.
+        {"rows": (10**6, 64), "muon": tree["blocks"]}.get(name, tree),
         is_leaf=lambda x: isinstance(x, tuple),
     )
 

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 _COMPUTATION = re.compile(r"^(ENTRY )?(%\S+) [^\n]*\{\n(.*?)^\}", re.M | re.S)
 _INSTRUCTION = re.compile(r"(%\S+) = (.*?) ([a-z-]+)\((.*?)\)(.*)")
 _NAME = re.compile(r"%[\w.-]+")
+_TURNS = re.compile(r'"known_trip_count":\{"n":"(\d+)"')
 _FREE = {"bitcast", "constant", "get-tuple-element", "parameter", "tuple"}
 
 
 class Work(NamedTuple):
-    """A loop's body is counted once."""
+    """Bytes, launches and loops. A loop of unknown length counts as one turn."""
 
     moved: int
     kernels: int
@@ -24,6 +25,7 @@ class _Instruction(NamedTuple):
     size: int
     operands: list[str]
     called: list[str]
+    turns: int
 
 
 _Computation = dict[str, _Instruction]
@@ -40,7 +42,7 @@ def work(text: str, branch: Callable[..., Any] = max) -> Work:
             if x.op == "conditional":
                 parts.append(branch(map(of, x.called)))
             elif x.op in ("call", "while"):
-                parts += [*map(of, x.called), Work(0, 0, int(x.op == "while"))]
+                parts += [*map(of, x.called)] * x.turns + [Work(0, 0, int(x.op == "while"))]
             elif x.op not in _FREE:
                 moved = x.size + sum(own[operand].size for operand in x.operands)
                 spared = _untouched(computations[x.called[0]]) if x.op == "fusion" else 0
@@ -51,10 +53,12 @@ def work(text: str, branch: Callable[..., Any] = max) -> Work:
 
 
 def _parse(body: str) -> _Computation:
-    return {
-        name: _Instruction(op, _size(shapes), _NAME.findall(operands), _NAME.findall(rest))
-        for name, shapes, op, operands, rest in _INSTRUCTION.findall(body)
-    }
+    computation = {}
+    for name, shapes, op, operands, rest in _INSTRUCTION.findall(body):
+        turns = int(match[1]) if (match := _TURNS.search(rest)) else 1
+        names = _NAME.findall(operands), _NAME.findall(rest)
+        computation[name] = _Instruction(op, _size(shapes), *names, turns)
+    return computation
 
 
 def _size(shapes: str) -> int:
