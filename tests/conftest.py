@@ -8,8 +8,13 @@ import pytest
 # Parallel workers share the cores, and the card's memory if there is a GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-# The programs are too small to gain from being compiled in pieces.
-os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
+_FLAGS = [
+    # The programs are too small to gain from being compiled in pieces.
+    "--xla_cpu_parallel_codegen_split_count=1",
+    # Tests of resumed runs compare bit for bit.
+    "--xla_gpu_deterministic_ops=true",
+]
+os.environ["XLA_FLAGS"] = " ".join([*_FLAGS, os.environ.get("XLA_FLAGS", "")])
 
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -42,8 +47,9 @@ def pytest_collection_finish():
 
 
 @pytest.fixture
-def on_a_cpu():
+def on_a_cpu(monkeypatch):
     """For tests of the native loop or of a mesh, whatever the default back end."""
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
     with jax.default_device(jax.devices("cpu")[0]):
         yield
 

@@ -101,6 +101,7 @@ def test_equinox():
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.usefixtures("on_a_cpu")
 def test_convolutions_in_any_layout(seed):
     """On a CPU, `fit` transposes them to the one layout that XLA runs fast in a loop."""
     rng = np.random.default_rng(seed)

@@ -15,6 +15,7 @@ from jax._src import xla_bridge
 
 import sgdx
 from experiments.benchmark import contenders, hlo, workloads
+from experiments.benchmark.recipes import ACCUMULATED, recipe
 from experiments.benchmark.steps import DTYPES, Row
 
 _TARGET = """
@@ -50,6 +51,8 @@ gpu_device_info {
 _OPTIONS: dict[str, Any] = {
     # Autotuning would need the card.
     "xla_gpu_autotune_level": 0,
+    # As by default, whatever XLA_FLAGS says.
+    "xla_gpu_deterministic_ops": False,
     "xla_gpu_cuda_data_dir": f"{sysconfig.get_path('purelib')}/nvidia/cuda_nvcc",
 }
 
@@ -75,33 +78,12 @@ def compiled(step: Callable[..., Any], inputs: Any, state: Any, params: Any) -> 
         return jitted.lower(*arguments).compile(_OPTIONS)
 
 
-def _clipped(library: Any) -> Any:
-    return library.chain(library.clip_by_global_norm(1.0), library.adamw(contenders.RATE))
-
-
-def _optax_average(decay: float) -> optax.GradientTransformation:
-    def update(updates: Any, average: Any, params: Any = None) -> Any:
-        moved = optax.apply_updates(params, updates)
-        return updates, optax.incremental_update(moved, average, 1 - decay)
-
-    return optax.GradientTransformation(lambda params: params, update)
-
-
-def _whole_recipe(library: Any) -> Any:
-    """Skipping, clipping, a schedule, decay of the matrices, and an average of the weights."""
-    rate = optax.warmup_cosine_decay_schedule(0.0, contenders.RATE, 100, 1000)
-    adamw = library.adamw(rate, mask=functools.partial(jax.tree.map, lambda w: w.ndim > 1))
-    average = sgdx.average_weights(0.999) if library is sgdx else _optax_average(0.999)
-    recipe = library.chain(library.clip_by_global_norm(1.0), adamw, average)
-    return library.apply_if_finite(recipe, 5)
-
-
-# Each takes sgdx or optax.
+# Each takes sgdx or optax. A step is counted at its busiest, but "accumulating" at its idlest.
 RECIPES: dict[str, Callable[[Any], Any]] = {
     "adam": lambda library: library.adam(contenders.RATE),
-    "clipped adamw": _clipped,
-    "whole recipe": _whole_recipe,
-    "accumulating": lambda library: library.MultiSteps(_clipped(library), 4),
+    "clipped adamw": functools.partial(recipe, is_whole=False),
+    "whole recipe": functools.partial(recipe, is_whole=True),
+    "accumulating": lambda library: library.MultiSteps(recipe(library, False), ACCUMULATED),
     "rows": lambda library: library.adam(contenders.RATE),
     "muon": lambda library: (sgdx if library is sgdx else optax.contrib).muon(contenders.RATE),
 }
