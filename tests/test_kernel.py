@@ -18,9 +18,13 @@ from sgdx import ports
 from sgdx.kernel import support
 from tests.common import RULES, make, normal, through_xla, via_update, wide
 
-pytestmark = pytest.mark.skipif(
-    support.ffi_version() not in support._KNOWN_VERSIONS, reason="this jaxlib has no native loop"
-)
+pytestmark = [
+    pytest.mark.usefixtures("on_a_cpu"),
+    pytest.mark.skipif(
+        support.ffi_version() not in support._KNOWN_VERSIONS,
+        reason="this jaxlib has no native loop",
+    ),
+]
 
 SHAPES = [(), (0,), (1,), (31,), (33,), (3, 0), (7, 5, 3), (2, 64), (257, 259)]
 EXTREMES = [0.0, -0.0, np.nan, np.inf, -np.inf, 1e-30, 3e38, -1e25, 65504.0, 6e-8]
@@ -30,12 +34,6 @@ PORTS = [
     lambda **k: ports.keras.Adam(amsgrad=True, **k),
     lambda **k: ports.optax.radam(0.01, nesterov=True, **k),
 ]
-
-
-@pytest.fixture(autouse=True)
-def on_a_cpu():
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
 
 
 def native_calls(function, *arguments):
