@@ -27,7 +27,7 @@ def _with_rates(grads, rates):
     return zip(grads, np.broadcast_to(rates, len(grads)), strict=True)
 
 
-def muon(w, grads, rates, momentum=0.9, nesterov=True, weight_decay=0.01):
+def muon(w, grads, rates, momentum=0.9, nesterov=True, weight_decay=0.1):
     m = 0
     for g, lr in _with_rates(grads, rates):
         m = momentum * m + (1 - momentum) * g
@@ -36,7 +36,7 @@ def muon(w, grads, rates, momentum=0.9, nesterov=True, weight_decay=0.01):
     return w
 
 
-def soap(w, grads, rates, eps, every=10, nesterov=True, longest=10_000, weight_decay=0.01):
+def soap(w, grads, rates, eps, every=10, nesterov=True, longest=10_000, weight_decay=0.1):
     """Holds the momentum unrotated, so that it never has to be carried into a new basis."""
     b1, b2, beta = 0.9, 0.99, 0.9
     m, v = 0, np.zeros(w.shape)

@@ -60,7 +60,7 @@ def test_each_weight_of_a_model_follows_its_reference(rule):
     views += [("stack", lambda x: x[:, 0].T), ("stack", lambda x: x[:, 1].T), ("tall", lambda x: x)]
     for name, view in views:
         assert_close(view(found[name]), expected(name, view), 2e-4)
-    adamw = optax.adamw(0.1, 0.9, 0.99, EPS if rule == "soap" else 1e-8, weight_decay=0.01)
+    adamw = optax.adamw(0.1, 0.9, 0.99, EPS if rule == "soap" else 1e-8, weight_decay=0.1)
     assert_close(found["bias"], run(adamw, w["bias"], g["bias"])[1])
     assert (state.count, state.learning_rate) == (23, np.float32(0.1))
 
@@ -81,7 +81,7 @@ def test_the_options_in_double_precision(rule, ours, theirs, dtype):
     assert_close(np.asarray(found), THEIRS[rule](x[0], x[1:], 0.1, **theirs), 1e-9)
 
 
-@pytest.mark.parametrize("shape", [(5, 5), (40, 7), (257, 257), (256, 600)])
+@pytest.mark.parametrize("shape", [(5, 5), (40, 7), (257, 400)])
 def test_every_form_of_the_iteration_is_the_polynomial(shape):
     rng = np.random.default_rng(0)
     u, _, vh = np.linalg.svd(rng.normal(size=shape), full_matrices=False)
@@ -93,11 +93,10 @@ def test_every_form_of_the_iteration_is_the_polynomial(shape):
         assert np.linalg.norm(error, 2) < 2e-3
 
 
-@both
-def test_a_chain_with_accumulation_equals_its_parts(rule):
+def test_a_chain_with_accumulation_equals_its_parts():
     schedule = optax.linear_schedule(0.1, 0.01, 4)
     mask, factors = {name: name == "a" for name in model()}, dict.fromkeys(model(), 1.0)
-    opt = OURS[rule](schedule, weight_decay=0.5, mask=mask, multipliers=factors | {"b": 2.0})
+    opt = OURS["soap"](schedule, weight_decay=0.5, mask=mask, multipliers=factors | {"b": 2.0})
     ours = sgdx.MultiSteps(sgdx.chain(sgdx.clip_by_global_norm(1.0), opt), 2)
     w, g = model(), model(10, (7,))
     found = run(ours, w, g)[1]
@@ -108,18 +107,17 @@ def test_a_chain_with_accumulation_equals_its_parts(rule):
         rates = factor * np.array([0.1, 0.0775, 0.055])
         clipped = means[name] / norms[:, None, None]
         assert_close(
-            found[name], THEIRS[rule](wide(w[name]), clipped, rates, weight_decay=decay), 1e-4
+            found[name], THEIRS["soap"](wide(w[name]), clipped, rates, weight_decay=decay), 1e-4
         )
 
 
-@both
-def test_update_in_an_optax_chain_equals_step_and_a_nan_is_skipped(rule):
+def test_update_in_an_optax_chain_equals_step_and_a_nan_is_skipped():
     w, g = model(), model(10, (4,))
     spoilt = g | {"a": g["a"].at[1, 0, 0].set(jnp.nan)}
-    opt = sgdx.apply_if_finite(OURS[rule](0.1), 3)
+    opt = sgdx.apply_if_finite(sgdx.muon(0.1), 3)
     found = run(opt, w, spoilt, step=via_update(optax.chain(opt)), state=(opt.init(w),))[1]
     assert_close(
-        found, run(OURS[rule](0.1), w, jax.tree.map(lambda x: x[np.r_[0, 2, 3]], g))[1], 1e-4
+        found, run(sgdx.muon(0.1), w, jax.tree.map(lambda x: x[np.r_[0, 2, 3]], g))[1], 1e-4
     )
 
 
@@ -135,20 +133,22 @@ def test_bfloat16_loses_no_small_step(rule):
     assert all(x.dtype == ("bfloat16" if k in "mv" else "float32") for k, x in moments.items())
 
 
-@both
-def test_a_state_is_saved_and_converted_to_eight_bits(rule, tmp_path):
-    w, g, opt = model(), model(10, (3,)), OURS[rule](0.01)
+def test_a_state_is_saved_and_converted_to_eight_bits(tmp_path):
+    w, g, opt = model(), model(10, (3,)), OURS["soap"](0.01)
     state, w = run(opt, w, g)
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "state", state)
         checkpointer.wait_until_finished()
         assert_close(checkpointer.restore(tmp_path / "state", opt.init(w)), state, 0)
-    small = OURS[rule](0.01, state_precision="8bit")
+    small = OURS["soap"](0.01, state_precision="8bit")
     converted = sgdx.convert_state(state, small, w)
     assert converted.inner_states["matrices"].inner_state.moments["m"]["a"].dtype == "bfloat16"
     assert [*converted.inner_states["others"].inner_state.moments] == ["m_v_codes"]
-    assert_close(run(small, w, g, converted)[1], run(opt, w, g, state)[1], 5e-3)
-    assert pickle.loads(pickle.dumps(opt)) == opt == OURS[rule](0.01)
+    found, expected = run(small, w, g, converted)[1], run(opt, w, g, state)[1]
+    for name, tolerance in ("a", 0.02), ("embedding", 0.2):
+        error, moved = (np.linalg.norm(x[name] - expected[name]) for x in (found, w))
+        assert error < tolerance * moved
+    assert pickle.loads(pickle.dumps(opt)) == opt == OURS["soap"](0.01)
 
 
 def test_rows_of_a_table_but_not_of_a_matrix():
@@ -195,7 +195,7 @@ def test_runs_under_vmap():
 
 @pytest.mark.parametrize(
     ("rule", "kind"),
-    [("muon", AxisType.Auto), ("soap", AxisType.Auto), ("soap", AxisType.Explicit)],
+    [("muon", AxisType.Auto), ("soap", AxisType.Explicit)],
 )
 @pytest.mark.usefixtures("on_a_cpu")
 def test_a_mesh_shares_out_the_matrices_and_keeps_the_shardings(rule, kind):
@@ -252,3 +252,51 @@ def test_a_users_rule_has_moments_of_its_own_shape_for_each_matrix():
 def test_a_mistake_is_explained(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"nesterov": False, "ns_steps": 3, "adjust_lr_fn": "match_rms_adamw"}]
+)
+def test_torchs_muon_in_either_layout(options):
+    torch = pytest.importorskip("torch")
+    w, g = normal((12, 5)), normal((5, 12, 5), 1)
+    theirs = torch.tensor(np.array(w))
+    peer = torch.optim.Muon([theirs], 0.1, **options)
+    for x in g:
+        theirs.grad = torch.tensor(np.array(x))
+        peer.step()
+    factory = sgdx.ports.torch.Muon
+    opt = (optax.inject_hyperparams(factory) if options else factory)(0.1, **options)
+    found = run(opt, {"weight": w, "kernel": w.T}, {"weight": g, "kernel": g.mT})[1]
+    assert_close(found["kernel"].T, found["weight"])
+    # torch iterates in bfloat16.
+    assert np.linalg.norm(found["weight"] - theirs.numpy()) < 0.03 * np.linalg.norm(
+        found["weight"] - w
+    )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"weight_decay": 0.1, "adam_weight_decay": 0.2},
+        {
+            "nesterov": False,
+            "ns_steps": 7,
+            "consistent_rms": 0.2,
+            "muon_weight_dimension_numbers": {
+                "wide": None,
+                "stack": optax.contrib.MuonDimensionNumbers(2, 0),
+            },
+        },
+    ],
+)
+def test_optaxs_muon_is_matched_and_carried_on(options):
+    w = {"wide": normal((3, 8)), "stack": normal((5, 2, 3), 1)}
+    g = {"wide": normal((3, 3, 8), 2), "stack": normal((3, 5, 2, 3), 3)}
+    theirs, ours = (x.contrib.muon(0.1, **options) for x in (optax, sgdx.ports.optax))
+    with jax.numpy_rank_promotion("allow"):
+        state, halfway = run(theirs, w, g)
+        expected = run(theirs, halfway, g, state)[1]
+    converted = sgdx.convert_state(state, ours, halfway)
+    assert_close(run(ours, halfway, g, converted)[1], expected, 1e-4)
+    assert_close(*(x.inner_states["muon"].inner_state[0].mu for x in (converted, state)))

@@ -33,7 +33,7 @@ class Settings(NamedTuple):
         keys: the state's name for each moment that it does not hold under the rule's own.
         dtypes: the name of a type for each moment that does not follow `precision`.
         counts_each_leaf: whether `t` leaves out the steps at which a leaf had no gradient.
-        axes: for a rule of matrix scope, a function from a weight's path to its `Matrix`.
+        axes: for a rule of matrix scope, a function from a weight's path and shape to its `Matrix`.
         masks: parameters of the rule that are 1 or 0 for each leaf, each in the forms of `mask`.
         state_type: `State`, or a subclass that also reads as another library's state.
         may_ascend: whether the learning rate may be negative.
@@ -50,7 +50,7 @@ class Settings(NamedTuple):
     keys: dict[str, str]
     dtypes: dict[str, str]
     counts_each_leaf: bool = False
-    axes: Callable[[Path], Any] | None = None
+    axes: Callable[[Path, Shape], Any] | None = None
     masks: dict[str, PyTree] | None = None
     state_type: type[State] = State
     may_ascend: bool = False
@@ -89,7 +89,7 @@ class Settings(NamedTuple):
 
     def matrix(self, path: Path, weight: Shape) -> Matrix:
         """How a rule of matrix scope reads a weight."""
-        if matrix := self.axes and self.axes(path):
+        if matrix := self.axes and self.axes(path, weight):
             return matrix
         if len(weight) != 2:
             raise ValueError(

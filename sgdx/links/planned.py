@@ -54,7 +54,7 @@ class Planned(Partition):
         # A leaf that is not trained is in both groups, as the None that may stand for it would be.
         is_matrix = jax.tree.unflatten(treedef, [x != "adamw" for x in treatments])
         is_other = jax.tree.unflatten(treedef, [not isinstance(x, Matrix) for x in treatments])
-        yield names[0], matrices.changed(axes=axes.get), is_matrix
+        yield names[0], matrices.changed(axes=lambda path, _: axes[path]), is_matrix
         yield names[1], others, is_other
 
     def start(self, params: PyTree) -> Any:

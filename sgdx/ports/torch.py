@@ -13,13 +13,17 @@ import jax.numpy as jnp
 from jax import Array
 
 from sgdx import _checks
+from sgdx._trees import Path, PyTree
 from sgdx.engine.optimizer import Optimizer
 from sgdx.engine.scalars import Hyperparameter
 from sgdx.rules import arithmetic, layerwise, variants
 from sgdx.rules.factory import Extras, LearningRate
-from sgdx.rules.rule import Rule
+from sgdx.rules.matrix_variants import muon_rule
+from sgdx.rules.plan import Matrix
+from sgdx.rules.rule import Rule, Shape
 from sgdx.rules.variants import is_zero
 from sgdx.schedules import nadam_momentum
+from sgdx.state.storage import Precision
 
 __all__ = [
     "SGD",
@@ -29,6 +33,7 @@ __all__ = [
     "Adam",
     "AdamW",
     "Adamax",
+    "Muon",
     "NAdam",
     "RAdam",
     "RMSprop",
@@ -239,3 +244,41 @@ def Adafactor(
     own: dict[str, Any] = {"beta2_decay": beta2_decay, "d": d, "eps2": eps[1]}
     own |= {} if eps[0] is None else {"eps1": eps[0]}
     return _port(layerwise.TORCH_ADAFACTOR, lr, weight_decay, options, decoupled=True, **own)
+
+
+def Muon(
+    lr: LearningRate = 1e-3,
+    weight_decay: Hyperparameter = 0.1,
+    momentum: Hyperparameter = 0.95,
+    nesterov: bool = True,
+    ns_coefficients: tuple[float, float, float] = (3.4445, -4.7750, 2.0315),
+    eps: Hyperparameter = 1e-7,
+    ns_steps: int = 5,
+    adjust_lr_fn: str | None = None,
+    *,
+    mask: PyTree = None,
+    multipliers: PyTree = None,
+    state_precision: Precision = "auto",
+) -> Optimizer:
+    """Muon for 2-D weights only. torch iterates in bfloat16 and this in float32.
+
+    A weight is (outputs, inputs), as in torch and Equinox, unless it is named `kernel` or `w`.
+    `sgdx.by_plan(Muon(...), AdamW(...))` trains a whole model.
+    """
+    if adjust_lr_fn not in (None, "original", "match_rms_adamw"):
+        raise ValueError(
+            f'adjust_lr_fn must be "original" or "match_rms_adamw", not {adjust_lr_fn!r}'
+        )
+    rule, own = muon_rule(ns_coefficients, ns_steps, is_torch=True)
+    _checks.check_hyperparameters(_checks.DECAY, momentum=momentum)
+    own |= {"beta": momentum, "eps": eps, "nesterov": bool(nesterov)}
+    own |= {"rms": 0.2} if adjust_lr_fn == "match_rms_adamw" else {}
+    shared = lr, weight_decay, mask, multipliers, state_precision
+    return variants.ported(rule, *shared, **own).changed(axes=_layout)
+
+
+def _layout(path: Path, shape: Shape) -> Matrix | None:
+    if len(shape) != 2:
+        return None
+    # Flax's boxes add a "value" to the path.
+    return Matrix(0, 1) if {"kernel", "w"}.intersection(path[-2:]) else Matrix(1, 0)

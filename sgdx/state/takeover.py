@@ -145,6 +145,9 @@ def _optax_fields(settings: Settings, queue: list[Record]) -> dict[str, PyTree]:
     """Takes the records that hold the rule's moments: their trees, and their count if any."""
     fields: dict[str, PyTree] = {}
     for record in list(queue):
+        if settings.rule.scope == "matrix":
+            # Muon's coefficients are an argument here, not state.
+            record.fields.pop("ns_coeffs", None)
         moments = record.fields.keys() - {"count"}
         is_ours = moments and moments <= _NAMES.keys() and record.kind not in _LOOKALIKES
         if is_ours and len(fields.keys() - {"count"}) < len(settings.rule.moments):

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from optax.contrib import *
 
 from sgdx.ports.optax.forwarding import forward
+from sgdx.ports.optax.newton_schulz import muon as muon
 from sgdx.ports.optax.widening import MeasuresWeights, Reshaping, ReshapingFilter, ported, wrapper
 
 acprop = ported(_contrib.acprop)
@@ -22,7 +23,6 @@ madgrad = ported(_contrib.madgrad)
 mechanize = ported(_contrib.mechanize, MeasuresWeights)
 momo = ported(_contrib.momo)
 momo_adam = ported(_contrib.momo_adam)
-muon = ported(_contrib.muon)
 prodigy = ported(_contrib.prodigy, MeasuresWeights)
 sam = ported(_contrib.sam)
 schedule_free = ported(_contrib.schedule_free)

@@ -1,0 +1,64 @@
+"""Muon as torch and optax have it: with the user's coefficients, and their own scales."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from sgdx import _checks
+from sgdx.rules.arithmetic import look_ahead
+from sgdx.rules.orthogonal import orthogonalize
+from sgdx.rules.rule import Decay, Rule
+
+
+@dataclasses.dataclass(frozen=True)
+class Muon:
+    """A rule's function. Without `rms`, a step is scaled by √max(1, outputs / inputs)."""
+
+    coefficients: tuple[tuple[float, ...], ...]
+    is_torch: bool
+
+    def __call__(
+        self,
+        g: Array,
+        s: Any,
+        lr: Array,
+        beta: Decay,
+        eps: Array,
+        nesterov: bool,
+        rms: Any = None,
+        repeats: Any = None,
+    ) -> Array:
+        s.m = beta.average(s.m, g)
+        if self.is_torch:
+            x = beta.average(s.m, g) if nesterov else s.m
+            x /= jnp.maximum(jnp.linalg.norm(x), eps)
+        else:
+            x = look_ahead(g, s.m, beta) if nesterov else beta.debias(s.m)
+            x /= jnp.linalg.norm(x) + eps
+        if repeats is None:
+            x = orthogonalize(x, self.coefficients)
+        else:
+            x = lax.fori_loop(
+                0, repeats.astype(int), lambda _, x: orthogonalize(x, self.coefficients), x
+            )
+        inputs, outputs = g.shape
+        scale = math.sqrt(max(1, outputs / inputs) if rms is None else max(inputs, outputs))
+        return -lr * scale * (1 if rms is None else rms) * x
+
+
+def muon_rule(coefficients: Any, steps: Any, is_torch: bool) -> tuple[Rule, dict[str, Any]]:
+    """The rule for one (a, b, c) or one for each step, and any hyperparameter it then needs."""
+    _checks.check_numbers(_checks.COUNTING, ns_steps=steps)
+    table = np.asarray(coefficients, float)
+    if table.ndim not in (1, 2) or table.shape[-1] != 3:
+        raise ValueError(f"Newton-Schulz needs coefficients (a, b, c), not {coefficients}")
+    # `optax.inject_hyperparams` makes an array of the count.
+    own = {"repeats": steps} if table.ndim == 1 and isinstance(steps, Array) else {}
+    if table.ndim == 1:
+        table = np.tile(table, (1 if own else int(steps), 1))
+    function = Muon(tuple(map(tuple, table.tolist())), is_torch)
+    return Rule(function, {"m": "signed"}, ("beta",), scope="matrix"), own
