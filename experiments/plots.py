@@ -22,7 +22,14 @@ COLOURS = {
     "nadam": "#a64dc4",
 }
 RULES = tuple(COLOURS)
-LABELS = {rule: rule.capitalize() for rule in RULES} | {"sgd": "SGD", "rmsprop": "RMSprop"}
+COLOURS |= {
+    "adamw": "#d62728",
+    "schedule_free_adamw": "#f39c12",
+    "muon": "#009e73",
+    "soap": "#0072b2",
+}
+LABELS = {rule: rule.capitalize() for rule in COLOURS} | {"sgd": "SGD", "rmsprop": "RMSprop"}
+LABELS |= {"adamw": "AdamW", "schedule_free_adamw": "Schedule-Free", "soap": "SOAP"}
 
 
 def style(name: str) -> dict[str, Any]:

@@ -23,7 +23,7 @@ def standard_promotion():
 @pytest.mark.parametrize("section", SECTIONS)
 def test_a_section_reports_figures(section, tmp_path):
     main(["--quick", "--only", section, "--out", str(tmp_path / "out.json")])
-    (row,) = json.loads((tmp_path / "out.json").read_text())[section]
+    *_, row = json.loads((tmp_path / "out.json").read_text())[section]
     figures = [x for x in row.values() if isinstance(x, float)]
     assert len(figures) >= 3 and np.isfinite(figures).all()
 

@@ -2,12 +2,10 @@ import functools
 import pickle
 import re
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import orbax.checkpoint as ocp
 import pytest
 from jax.sharding import AxisType, NamedSharding
 
@@ -134,6 +132,7 @@ def test_bfloat16_loses_no_small_step(rule):
 
 
 def test_a_state_is_saved_and_converted_to_eight_bits(tmp_path):
+    ocp = pytest.importorskip("orbax.checkpoint")
     w, g, opt = model(), model(10, (3,)), OURS["soap"](0.01)
     state, w = run(opt, w, g)
     with ocp.StandardCheckpointer() as checkpointer:
@@ -169,6 +168,7 @@ def test_zero_and_missing_gradients_leave_the_weights(rule):
 
 
 def test_an_equinox_model_learns_under_injected_hyperparameters():
+    eqx = pytest.importorskip("equinox")
     net, x = eqx.nn.MLP(3, 2, 8, 2, key=jax.random.key(0)), normal((16, 3))
     opt = optax.inject_hyperparams(sgdx.soap)(0.02)
 

@@ -44,6 +44,17 @@ def imdb(
     return shuffled(train), shuffled(test)
 
 
+def imdb_text(folder: Path | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """The training and the test reviews as ASCII codes, a line each. Other characters are "?"."""
+    groups = _read_groups(download(IMDB_URL, IMDB_MD5) if folder is None else _find(folder))
+
+    def codes(reviews: list[str]) -> np.ndarray:
+        text = "\n".join(reviews).replace("<br />", " ")
+        return np.frombuffer(text.encode("ascii", "replace"), np.uint8)
+
+    return codes(groups[0] + groups[1]), codes(groups[2] + groups[3])
+
+
 def imdb_stand_in(words: int = 10_000, length: int = 32) -> tuple[Split, Split]:
     """Made-up reviews for trial runs: Zipf's law, with even ids more common in positive ones."""
     rng = np.random.default_rng(0)

@@ -1,0 +1,138 @@
+"""Steps and seconds that SOAP, Muon and Schedule-Free need to reach tuned AdamW's loss."""
+
+import argparse
+import dataclasses
+import functools
+from pathlib import Path
+
+import numpy as np
+
+from experiments import data, plots
+from experiments.benchmark.timing import interleaved
+from experiments.results import Results, print_table, spread
+from experiments.studies.race import courses, search
+from experiments.studies.race.search import Run, Track
+
+# Each rule's first length of run, as a share of AdamW's.
+RULES = {"adamw": 1, "schedule_free_adamw": 1, "muon": 2 / 3, "soap": 1 / 2}
+ALSO_IN_BFLOAT16 = ("muon", "soap")
+COURSES = ("language-model", "conv-net", "autoencoder")
+TIMED_STEPS = 120
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    for name in "imdb", "mnist":
+        parser.add_argument(
+            f"--{name}",
+            type=lambda text: Path(text).expanduser(),
+            metavar="FOLDER",
+            help=f"the folder with {name.upper()}'s official files (default: download them once)",
+        )
+    parser.add_argument(
+        "--models", nargs="+", choices=COURSES, help="default: all, or one with --quick"
+    )
+
+
+def _course(name: str, options: argparse.Namespace) -> courses.Course:
+    if name == "language-model":
+        if options.quick:
+            return courses.language_model(*[np.frombuffer(20 * b"a trial run. ", np.uint8)] * 2)
+        return courses.language_model(*data.imdb_text(options.imdb))
+    digits = data.mnist_stand_in() if options.quick else data.mnist(options.mnist)
+    return (courses.conv_net if name == "conv-net" else courses.autoencoder)(*digits)
+
+
+def run(options: argparse.Namespace) -> Results:
+    found = {}
+    for name in options.models or (["conv-net"] if options.quick else COURSES):
+        print(f"Racing on the {name}", flush=True)
+        course = _course(name, options)
+        if options.quick:
+            course = dataclasses.replace(course, steps=12, batch_size=16)
+        track = Track(
+            course, options.out / ("race-quick" if options.quick else "race") / f"{name}.json"
+        )
+        found[name] = race(track, ["adamw", "muon"] if options.quick else list(RULES))
+        if name == "language-model" and not options.quick:
+            for rule in ALSO_IN_BFLOAT16:
+                _repeat_in_bfloat16(track, found[name]["rules"][rule])
+        _time(track, found[name]["rules"], options.quick)
+    return found
+
+
+def race(track: Track, rules: list[str]) -> Results:
+    """Each rule's tuned runs, and the shortest of them (or else the longest) as its `finish`."""
+    full = track.course.steps
+    adamw = search.tune_adamw(track.loss, full)
+    target = float(np.mean(search.with_seeds(track.loss, adamw)["losses"]))
+    found = {}
+    for rule in rules:
+        first = adamw if rule == "adamw" else Run(rule, {}, adamw.rate, round(RULES[rule] * full))
+        runs = search.climb(track.loss, first, full, target)
+        finish = next((run for run in runs if search.reaches(run, target)), runs[-1])
+        found[rule] = {"runs": runs, "finish": finish}
+    return {"target": target, "rules": found}
+
+
+def _as_run(result: Results) -> Run:
+    return Run(*(result[field] for field in Run._fields))
+
+
+def _repeat_in_bfloat16(track: Track, result: Results) -> None:
+    narrow = _as_run(result["finish"])._replace(dtype="bfloat16")
+    result["bfloat16"] = search.with_seeds(track.loss, narrow)["losses"]
+
+
+def _time(track: Track, rules: Results, quick: bool) -> None:
+    steps = 2 if quick else TIMED_STEPS
+    calls = {
+        rule: functools.partial(track.train, _as_run(result["finish"])._replace(steps=steps))
+        for rule, result in rules.items()
+    }
+    for rule, milliseconds in interleaved(calls, quick).items():
+        rules[rule]["seconds_a_step"] = milliseconds / 1e3 / steps
+
+
+def report(results: Results, folder: Path) -> None:
+    fig, axes = plots.figure(len(results), 2, height=2.9)
+    for column, (name, result) in enumerate(results.items()):
+        _print(name, result)
+        by_step, by_second = axes[column], axes[column + len(results)]
+        for rule, own in result["rules"].items():
+            steps = np.array([run["steps"] for run in own["runs"]])
+            losses = np.transpose([run["losses"] for run in own["runs"]])
+            for ax, x in (by_step, steps), (by_second, steps * own["seconds_a_step"]):
+                plots.band(ax, x, losses, marker="o", ms=3, **plots.style(rule))
+        for ax, unit in (by_step, "steps"), (by_second, "seconds"):
+            ax.axhline(result["target"], color="black", linewidth=0.7, linestyle=":")
+            ax.set(xlabel=f"length of the run, {unit}", xlim=(0, None))
+            ax.set_ylabel("" if column else "final validation loss")
+        by_step.set_title(name.replace("-", " "))
+    plots.save(fig, folder / "race.png")
+
+
+def _print(name: str, result: Results) -> None:
+    adamw, rows = result["rules"]["adamw"], []
+    baseline = adamw["finish"]["steps"] * adamw["seconds_a_step"]
+    for rule, own in result["rules"].items():
+        finish = own["finish"]
+        seconds = finish["steps"] * own["seconds_a_step"]
+        over, under = ("", "") if search.reaches(finish, result["target"]) else ("> ", "< ")
+        rows.append(
+            [
+                plots.label(rule),
+                f"{over}{finish['steps']}",
+                f"{finish['rate']:.2g}",
+                spread(finish["losses"], 3),
+                spread(own["bfloat16"], 3) if "bfloat16" in own else "",
+                f"{1e3 * own['seconds_a_step']:.1f}",
+                f"{over}{seconds:.1f}",
+                f"{under}{baseline / seconds:.2f}x",
+            ]
+        )
+    print(
+        f"\n{name}: the target is {result['target']:.4f}; AdamW has {adamw['finish']['settings']}"
+    )
+    print_table(
+        ["Rule", "Steps", "η", "Loss", "In bfloat16", "ms a step", "Seconds", "Speed"], rows
+    )
