@@ -20,7 +20,6 @@ PAGES = {
 
 
 @pytest.mark.parametrize("page", [page for page, text in PAGES.items() if "```python" in text])
-@pytest.mark.filterwarnings("ignore::DeprecationWarning:(flax|orbax|equinox)")
 def test_examples_run(page):
     """The blocks of a page share a namespace, and carry their own assertions."""
     namespace = {"__name__": "__main__"}
