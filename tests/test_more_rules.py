@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 
 import sgdx
 from sgdx import ports
-from tests.common import normal, repeat, run, via_update, wide
+from tests.common import cpu_mesh, normal, repeat, run, via_update, wide
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -163,9 +163,10 @@ def test_bfloat16_weights_lose_no_small_step(name):
     assert_allclose(1.5 - wide(opt.eval_params(state, w.astype(float))).mean(), exact, rtol=0.03)
 
 
+@pytest.mark.usefixtures("on_a_cpu")
 def test_adafactors_state_keeps_its_type_on_an_explicit_mesh():
     opt = make("adafactor")
-    with jax.set_mesh(jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Explicit,))):
+    with jax.set_mesh(cpu_mesh((2,), ("x",), jax.sharding.AxisType.Explicit)):
         w = jax.device_put(np.ones((8, 4), np.float32), jax.P("x"))
         assert jax.eval_shape(lambda w: repeat(opt, w, w, 2)[1], w).shape == w.shape
 
