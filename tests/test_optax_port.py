@@ -95,7 +95,7 @@ def build(lib, name):
             "learning_rate": 1e-3,
             "l2_norm_clip": 40,
             "noise_multiplier": 0.01,
-            "key": 0,
+            "key" if "key" in inspect.signature(optax.contrib.dpsgd).parameters else "seed": 0,
         },
         "contrib.galore": {"learning_rate": 3e-3, "rank": 4},
         "contrib.mechanize": {"base_optimizer": lib.sgd(1.0)},
@@ -206,6 +206,7 @@ def test_gradients_of_another_shape_go_through_a_chain():
 @pytest.mark.parametrize(
     ("name", "options"),
     [
+        ("adamax", {}),
         ("adamw", {}),
         ("sgd", {"momentum": 0.9}),
         ("adadelta", {}),
@@ -218,6 +219,7 @@ def test_a_state_reads_as_optaxs(name, options):
         getattr(o, name)(optax.constant_schedule(0.1), **options) for o in (port, optax)
     )
     found, wanted = (run(opt, WEIGHTS, GRADS)[0] for opt in (ours, theirs))
+    assert len(found[:]) == len(wanted)
     for i, record in enumerate(wanted):
         if jax.tree.leaves(record):
             for place in (i, i - len(wanted)):

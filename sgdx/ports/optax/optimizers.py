@@ -160,7 +160,8 @@ def adamw(
 ) -> Optimizer:
     """`adam`, and θ ← θ − η·weight_decay·θ."""
     own = b1, b2, eps, eps_root, mu_dtype, weight_decay, mask
-    return _port(native.adamw, learning_rate, state_precision, *own, nesterov=nesterov)
+    optimizer = _port(native.adamw, learning_rate, state_precision, *own, nesterov=nesterov)
+    return optimizer.changed(state_type=states.AdamwState)
 
 
 def nadam(
@@ -194,7 +195,8 @@ def nadamw(
 ) -> Optimizer:
     """`nadam`, and θ ← θ − η·weight_decay·θ."""
     own = b1, b2, eps, eps_root, mu_dtype, weight_decay, mask
-    return _port(native.adamw, learning_rate, state_precision, *own, nesterov=nesterov)
+    optimizer = _port(native.adamw, learning_rate, state_precision, *own, nesterov=nesterov)
+    return optimizer.changed(state_type=states.AdamwState)
 
 
 def amsgrad(
@@ -223,7 +225,8 @@ def adamax(
     state_precision: Precision = "auto",
 ) -> Optimizer:
     """u ← max(β₂u, |g| + ε);  θ ← θ − ηm̂ / u."""
-    return adamaxw(learning_rate, b1, b2, eps, 0, state_precision=state_precision)
+    optimizer = _port(native.adamax, learning_rate, state_precision, b1, b2, eps)
+    return optimizer.changed(rule=variants.INNER_EPS_ADAMAX)
 
 
 def adamaxw(
@@ -239,7 +242,7 @@ def adamaxw(
     """`adamax`, and θ ← θ − η·weight_decay·θ."""
     decay = {"weight_decay": weight_decay, "mask": mask}
     optimizer = _port(native.adamax, learning_rate, state_precision, b1, b2, eps, **decay)
-    return optimizer.changed(rule=variants.INNER_EPS_ADAMAX)
+    return optimizer.changed(rule=variants.INNER_EPS_ADAMAX, state_type=states.AdamwState)
 
 
 def radam(
@@ -285,7 +288,8 @@ def lamb(
 ) -> Optimizer:
     """u = m̂ / (√v̂ + ε) + weight_decay·θ;  θ ← θ − η (‖θ‖ / ‖u‖) u."""
     own = b1, b2, eps, eps_root, weight_decay, mask
-    return _port(layerwise_optimizers.lamb, learning_rate, state_precision, *own)
+    optimizer = _port(layerwise_optimizers.lamb, learning_rate, state_precision, *own)
+    return optimizer.changed(state_type=states.LambState)
 
 
 def lars(

@@ -31,7 +31,7 @@ def _moment(name: str) -> Any:
 
 
 class OptaxState(State):
-    """`links` are the kinds of record in the longest of optax's chains that have these moments."""
+    """`links` are the kinds of record in optax's chain. Adafactor's has as many as it may have."""
 
     __slots__ = ()
     links: ClassVar[tuple[Any, ...]] = (optax.EmptyState, _COUNT)
@@ -68,7 +68,18 @@ class ScaleByAdaDeltaState(OptaxState, optax.ScaleByAdaDeltaState):
 
 
 class ScaleByAdamState(OptaxState, optax.ScaleByAdamState):
-    links = (optax.ScaleByAdamState, *[_COUNT] * 3)
+    links: ClassVar[tuple[Any, ...]] = (optax.ScaleByAdamState, _COUNT)
+
+
+class AdamwState(ScaleByAdamState):
+    links = (optax.ScaleByAdamState, _COUNT, _COUNT)
+
+
+class LambState(ScaleByAdamState):
+    links = (optax.ScaleByAdamState, _COUNT, _COUNT, _COUNT)
+
+
+AdamwState.__name__ = LambState.__name__ = ScaleByAdamState.__name__
 
 
 class ScaleByAmsgradState(OptaxState, optax.ScaleByAmsgradState):
