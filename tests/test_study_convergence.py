@@ -49,9 +49,17 @@ def test_plans_are_met(saved):
         assert certified / 4 < measured <= certified
 
 
-def test_suggest_beats_the_grid_and_trains_a_net(saved):
+def test_runs_diverge_near_the_predicted_rate(saved):
+    (row,) = saved["stability"]["divergence"]
+    assert 1 <= row["measured"] / row["predicted"] < 1.4
+
+
+def test_suggest_beats_the_grid_on_a_convex_loss(saved):
     (row,) = saved["suggest"]["rows"]
     assert 0 < row["suggest"] < min(row["grid"])
-    assert "curvature is negative" in saved["net"]["estimate"]
-    *_, (loss, _) = saved["net"]["scores"].values()
-    assert loss < np.log(10) - 0.1
+
+
+def test_suggest_rivals_the_grid_on_a_net_for_half_its_steps(saved):
+    (row,) = saved["nets"]["rows"]
+    (run,) = row["runs"]
+    assert run["loss"] < 1.1 * min(run["constant"]) and run["cost"] <= 0.5

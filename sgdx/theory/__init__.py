@@ -33,7 +33,8 @@ from sgdx.theory.planning import (
     steps_needed,
 )
 from sgdx.theory.rates import Rate, classify_rate
-from sgdx.theory.suggestion import SuggestedSchedule, suggest
+from sgdx.theory.schedule import SuggestedSchedule
+from sgdx.theory.suggestion import suggest
 
 __all__ = [
     "Constants",

@@ -1,22 +1,30 @@
-"""Measure the constants of any loss, near given parameters."""
+"""Measure the constants of any loss near given parameters, as an optimizer sees them."""
 
 import dataclasses
-from typing import Any, NamedTuple
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
-import scipy.optimize
 
 from sgdx.theory.constants import Constants
-from sgdx.theory.lanczos import extreme_eigenpairs
+from sgdx.theory.measurement import Scaled, look_ahead, measure
 from sgdx.theory.objective import Loss, Objective
+from sgdx.theory.response import PLAIN_SGD, measure_response
+from sgdx.theory.schedule import SuggestedSchedule
+from sgdx.theory.stability import check_representative, critical_batch_size, edge_of_stability
+from sgdx.theory.trials import search_rate
 from sgdx.training.batches import check_count, count_examples
 from sgdx.training.driver import as_keys
+from sgdx.training.stepping import Optimizer, check_optimizer
 
 # By default every example is used until examples × parameters passes this.
 _WORK = 2**27
 _FEWEST_EXAMPLES = 4096
-_AHEAD_ITERATIONS = 20
+# For a loss whose examples affect each other: the usual batch, and the fewest to give a variance.
+_USUAL_GROUP, _FEWEST_GROUPS = 64, 4
 
 
 @jax.tree_util.register_pytree_node_class
@@ -24,12 +32,21 @@ _AHEAD_ITERATIONS = 20
 class Estimate(Constants):
     """`Constants` that were measured near one point and need not hold elsewhere. Print it.
 
+    With an optimizer, they describe the preconditioned loss, with the learning rate included.
+
     Attributes:
-        L_converged, c_converged: whether Lanczos pinned that value to 1%. If not, the true L is
+        edge: the optimizer's rate over the greatest stable rate, at the given batch size. Above 1,
+            oscillations grow. None without an optimizer.
+        threshold: the greatest L that is stable at the full batch: 2 for SGD, and 38 for momentum
+            or Adam with β₁ = 0.9. None without an optimizer.
+        critical_batch_size: well below it, doubling the batch halves the steps needed; well above
+            it, a larger batch saves none. Without an optimizer it is plain SGD's.
+        L_converged, c_converged: whether Lanczos found that value to 1%. If not, the true L is
             larger, or the true c smaller.
         examples, sampled: how many examples were used, and whether those were only a sample.
         passes: the cost, in Hessian-vector products over the whole data set.
-        ahead: rough constants where a short descent ended; None under negative curvature.
+        ahead: rough constants where a short descent ended. None under negative curvature, or with
+            an optimizer.
         decrease, distance: how far that descent lowered the loss and moved the parameters. They
             estimate the bounds' `initial_gap` and `distance`, from below.
     """
@@ -42,6 +59,11 @@ class Estimate(Constants):
     ahead: Constants | None
     decrease: float
     distance: float
+    edge: float | None = None
+    threshold: float | None = None
+    critical_batch_size: float = math.nan
+    # For `suggest`, under negative curvature. It is not a field, so tree maps and pickles drop it.
+    _search: ClassVar[Callable[..., SuggestedSchedule] | None] = None
 
     @property
     def converged(self) -> bool:
@@ -53,9 +75,18 @@ class Estimate(Constants):
         """Whether the Hessian has a negative eigenvalue, so that the loss is not convex."""
         return self.c < 0
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
     def __str__(self) -> str:
-        lines = [
-            f"L = {self.L:.4g}, c = {self.c:.4g}, M = {self.M:.4g}, M_V = {self.M_V:.4g}",
+        lines = [f"L = {self.L:.4g}, c = {self.c:.4g}, M = {self.M:.4g}, M_V = {self.M_V:.4g}"]
+        if self.edge is not None:
+            lines += [
+                "These describe the loss as the optimizer's preconditioner and rate scale it.",
+                f"The rate is {self.edge:.3g} times the edge of stability.",
+            ]
+        lines += [
+            f"The critical batch size is about {max(self.critical_batch_size, 1):.0f}.",
             f"Local estimates from {self.examples} examples: they need not hold elsewhere.",
         ]
         if self.sampled:
@@ -73,56 +104,91 @@ def estimate(
     loss: Loss,
     params: Any,
     data: Any,
+    optimizer: Optimizer | None = None,
+    state: Any = None,
     *,
     key: jax.Array | int,
+    batch_size: int | None = None,
+    model_state: Any = None,
     iterations: int = 200,
     examples: int | None = None,
 ) -> Estimate:
-    """Measure `Constants` for one example's gradient of `loss(params, batch)`, a mean.
+    """Measure a loss's curvature and noise and, given an optimizer, how stable its run is.
 
     L is the Hessian's largest eigenvalue in magnitude and c its least, by Lanczos. M_V is how fast
-    the variance of the per-example gradients grows with ‖∇f‖² along the sharpest direction. M is
-    the variance left over. Unless the curvature is negative, a short L-BFGS descent finds a second
+    the variance of one example's gradient grows with ‖∇f‖² along the sharpest direction. M is the
+    variance left over. For a convex loss with no optimizer, a short L-BFGS descent finds a second
     point to measure, which tells M from M_V and shows `suggest` how the curvature will change.
 
+    >>> def loss(w, points):
+    ...     return jnp.mean((w[None] - points) ** 2 @ jnp.array([2.0, 0.5]))
+    >>> points = jnp.array([[1.0, 0.0], [-1.0, 0.0]])
+    >>> found = estimate(loss, jnp.ones(2), points, key=0)
+    >>> [round(value, 3) for value in (found.L, found.c, found.M, found.M_V)]
+    [4.0, 1.0, 16.0, 0.0]
+
+    With momentum of 0.9, a curvature of 4 is stable up to a rate of 2(1 + 0.9)/4 = 0.95:
+
+    >>> found = estimate(loss, jnp.ones(2), points, optax.sgd(0.475, momentum=0.9), key=0)
+    >>> round(found.edge, 3), round(found.threshold, 1)
+    (0.5, 38.0)
+
     Args:
-        loss, params, data: as for `sgdx.fit`. Leaves that are not floating point are held fixed,
-            and 16-bit parameters and data are widened to float32.
-        key: seeds the Lanczos start and the sample of examples.
+        loss: as for `sgdx.fit`: a mean over the batch. It is measured in training mode.
+        params: the point to measure. 16-bit parameters and data are widened to float32.
+        data: a pytree of arrays with one row per example.
+        optimizer: anything with optax's `init` and `update` that scales each weight's gradient
+            and applies momentum. Its `update` is called on trial gradients; nothing is changed.
+        state: the optimizer's state at `params`. By default a fresh one.
+        key: a random key or a seed, for the Lanczos start, the sample of examples and dropout.
+        batch_size: that of the run; None is the full batch. It decides `edge`. A loss with batch
+            norm or dropout is measured on batches of this size, or of 64 if it is None.
+        model_state: as for `sgdx.fit`.
         iterations: the most Lanczos iterations; each is one Hessian-vector product.
         examples: the size of a random sample to use. By default all the data, up to
             max(4096, 2²⁷/parameters) examples.
 
-    >>> import jax.numpy as jnp
-    >>> def loss(w, points):
-    ...     return jnp.mean((w[None] - points) ** 2 @ jnp.array([2.0, 0.5]))
-    >>> points = jnp.array([[1.0, 0.0], [-1.0, 0.0]])
-    >>> found = estimate(loss, jnp.ones(2), points, key=jax.random.key(0))
-    >>> [round(value, 3) for value in (found.L, found.c, found.M, found.M_V)]
-    [4.0, 1.0, 16.0, 0.0]
+    Raises:
+        ValueError: if the loss is a sum, if the optimizer is of another kind, such as Lion or Muon,
+            or if it is adaptive and has seen too few gradients.
     """
-    objective, count = Objective(loss, params), count_examples("data", data)
+    key = as_keys(key, needed=True)
+    objective, count = Objective(loss, params, model_state, key), count_examples("data", data)
     check_count("iterations", iterations, least=2)
-    if examples is None:
-        examples = max(_FEWEST_EXAMPLES, _WORK // objective.start.size)
-    examples = min(check_count("examples", examples), count)
-    rng = np.random.default_rng(np.asarray(jax.random.key_data(as_keys(key, needed=True))))
-    if examples < count:
-        rows = np.sort(rng.choice(count, examples, replace=False))
-        data = jax.tree.map(lambda leaf: leaf[rows], data)
-    data = jax.device_put(data)
+    batch = count if batch_size is None else min(check_count("batch_size", batch_size), count)
+    if optimizer is not None:
+        check_optimizer(optimizer)
+    elif state is not None:
+        raise TypeError("state was given without its optimizer: pass both, or neither")
+    rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+    sample, examples = _sample(objective, data, examples, batch_size, rng)
 
-    here = _measure(objective, data, objective.start, rng, iterations)
+    def noise_share(size: int) -> float:
+        """The variance of a mean of examples drawn without replacement, over that of one."""
+        return (count - size) / (size * max(count - 1, 1))
+
+    response = PLAIN_SGD
+    if optimizer is not None:
+        response = measure_response(optimizer, state, objective, sample, noise_share(batch), rng)
+    scaled = Scaled(objective, sample, objective.start, response)
+    here = measure(scaled, rng, iterations)
     if here.L == 0:
         raise ValueError("the Hessian is zero at params, so there is no curvature to measure")
-    there = _look_ahead(objective, data, rng) if here.c >= 0 else None
-    M = here.M if there is None else max(there.M, here.M - here.M_V * here.squared_gradient)
-    return Estimate(
+    edge = threshold = there = None
+    if optimizer is not None:
+        check_representative(here, examples)
+        edge = edge_of_stability(scaled, here, noise_share(batch), rng)
+        threshold = response.momentum.threshold
+    elif here.c >= 0:
+        there = look_ahead(scaled, rng)
+    run_share = 0.0 if optimizer is None else noise_share(batch)
+    critical = critical_batch_size(scaled, here, noise_share(examples), run_share, rng)
+    found = Estimate(
         here.L,
         here.c,
-        M,
+        here.M if there is None else max(there.M, here.M - here.M_V * here.squared_gradient),
         here.M_V,
-        L_converged=here.L_converged,
+        L_converged=here.sharpest.converged,
         c_converged=here.c_converged,
         examples=examples,
         sampled=examples < count,
@@ -130,56 +196,42 @@ def estimate(
         ahead=None if there is None else Constants(there.L, there.c, there.M, there.M_V),
         decrease=0.0 if there is None else here.loss - there.loss,
         distance=0.0 if there is None else float(np.linalg.norm(there.point - here.point)),
+        edge=edge,
+        threshold=threshold,
+        critical_batch_size=critical,
     )
+    if optimizer is None and here.c < 0:
+        search = functools.partial(
+            search_rate, loss, params, data, key=key, model_state=model_state
+        )
+        object.__setattr__(found, "_search", search)
+    return found
 
 
-class _Measurement(NamedTuple):
-    """One point's constants. M is the whole variance there."""
-
-    L: float
-    c: float
-    M: float
-    M_V: float
-    point: np.ndarray
-    loss: float
-    squared_gradient: float
-    L_converged: bool
-    c_converged: bool
-
-
-def _measure(
-    objective: Objective, data: Any, point: np.ndarray, rng: np.random.Generator, iterations: int
-) -> _Measurement:
-    def product(direction: np.ndarray) -> np.ndarray:
-        results = objective.derivatives(data, point, direction)
-        if not all(np.isfinite(result).all() for result in results):
-            raise FloatingPointError("the loss, its gradient or its Hessian is not finite")
-        return results[-1]
-
-    start = rng.standard_normal(point.size).astype(objective.start.dtype)
-    least, greatest = extreme_eigenpairs(product, start, iterations)
-    sharpest = max(greatest, least, key=lambda pair: abs(pair.value))
-    loss, squared, M, growth = objective.statistics(data, point, sharpest.vector)
-    L = abs(sharpest.value)
-    M_V = growth / L**2 if L else 0.0
-    converged = sharpest.converged, least.converged
-    return _Measurement(L, least.value, M, M_V, point, loss, squared, *converged)
-
-
-def _look_ahead(objective: Objective, data: Any, rng: np.random.Generator) -> _Measurement | None:
-    """Measure where a short descent ends, unless the loss is flat or unbounded there."""
-
-    def value_and_grad(point: np.ndarray) -> tuple[float, np.ndarray]:
-        value, gradient, _ = objective.derivatives(data, point, objective.start)
-        return value.item(), gradient.astype(float)
-
-    # Without tolerances, how far the descent goes does not depend on the loss's scale.
-    options = {"maxiter": _AHEAD_ITERATIONS, "maxfun": _AHEAD_ITERATIONS, "ftol": 0, "gtol": 0}
-    start = objective.start.astype(float)
-    end = scipy.optimize.minimize(
-        value_and_grad, start, jac=True, method="L-BFGS-B", options=options | {"maxcor": 5}
-    )
-    if not np.isfinite(end.fun):
-        return None
-    there = _measure(objective, data, end.x, rng, _AHEAD_ITERATIONS)
-    return there if there.L > 0 else None
+def _sample(
+    objective: Objective,
+    data: Any,
+    examples: int | None,
+    batch_size: int | None,
+    rng: np.random.Generator,
+) -> tuple[Any, int]:
+    """The examples to measure, and their number. Sets the size of the objective's groups."""
+    count = count_examples("data", data)
+    if examples is None:
+        examples = max(_FEWEST_EXAMPLES, _WORK // objective.start.size)
+    examples = min(check_count("examples", examples), count)
+    if objective.couples_examples(data, rng.spawn(1)[0]):
+        objective.group = min(batch_size or _USUAL_GROUP, examples // _FEWEST_GROUPS)
+        if examples < 2 * _FEWEST_GROUPS:
+            raise ValueError(
+                "the examples in a batch affect each other's loss, as under batch norm, so the "
+                f"noise is measured between batches. That needs {2 * _FEWEST_GROUPS} examples or "
+                f"more, got {examples}"
+            )
+        examples -= examples % objective.group
+    if examples < count or objective.group > 1:
+        rows = rng.choice(count, examples, replace=False)
+        # Sorted rows are read faster, but groups must be random.
+        rows = np.sort(rows) if objective.group == 1 else rows
+        data = jax.tree.map(lambda leaf: leaf[rows], data)
+    return jax.device_put(data), examples

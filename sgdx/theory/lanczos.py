@@ -10,7 +10,7 @@ Product = Callable[[np.ndarray], np.ndarray]
 _TOLERANCE = 0.01
 _BASIS_BYTES = 2**27
 _FEWEST_VECTORS = 8
-# An eigenvector that the start nearly misses needs some iterations to show itself.
+# Stopping sooner could miss an eigenvector that is nearly orthogonal to the start.
 _FEWEST_ITERATIONS = 20
 _CHECK_EVERY = 5
 
@@ -36,6 +36,19 @@ def extreme_eigenpairs(product: Product, start: np.ndarray, iterations: int) -> 
     converged = _settled(values, np.array(residuals), start.dtype)
     values = np.where(np.abs(values) > _resolution(values, start.dtype), values, 0.0)
     return list(map(Eigenpair, values.tolist(), vectors, converged.tolist()))
+
+
+def spectral_weights(product: Product, start: np.ndarray, iterations: int) -> np.ndarray:
+    """Two rows: eigenvalues, and how much of ‖start‖² lies near each. This is Gauss quadrature."""
+    length = np.linalg.norm(start)
+    basis, projected = [start / length], np.zeros((iterations, iterations))
+    for size in range(1, iterations + 1):
+        projected[size - 1, :size], vector = _orthogonalise(product(basis[-1]), np.stack(basis))
+        if np.linalg.norm(vector) <= _resolution(projected, start.dtype):
+            break
+        basis.append(vector / np.linalg.norm(vector))
+    values, mixes = np.linalg.eigh(projected[:size, :size], UPLO="L")
+    return np.stack([values, (length * mixes[0]) ** 2])
 
 
 def _lanczos(product: Product, start: np.ndarray, iterations: int) -> tuple[np.ndarray, np.ndarray]:

@@ -1,63 +1,94 @@
-"""A schedule to really use: shaped by the theory, but not certified by it."""
+"""A schedule to use in practice. It carries no guarantee."""
 
-import dataclasses
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 
+import sgdx
 from sgdx.theory.arguments import Number, at_least, backend, real
 from sgdx.theory.bounds import max_step
 from sgdx.theory.constants import Constants
 from sgdx.theory.estimation import Estimate
+from sgdx.theory.objective import Loss
+from sgdx.theory.schedule import SuggestedSchedule
+from sgdx.theory.trials import Factory, search_rate
 
 # Shares of the budget.
-_WARM_UP, _LEAST_HOLD, _COOL_DOWN = 0.05, 0.1, 0.4
+_LEAST_HOLD, _COOL_DOWN = 0.1, 0.4
 # A quadratic's sharpest direction diverges at 2/L.
 _EDGE = 1.8
-# Curvature can vanish ahead, as on separable data, and then says nothing about the way there.
+# On separable data the curvature ahead is nearly zero, and would allow far too large a step.
 _MOST_GROWTH = 8.0
-# The e-folds of the slowest direction to hold for, when the initial gap is unknown.
+# If the initial gap is unknown, hold until the slowest direction has shrunk by e to this power.
 _USUAL_E_FOLDS = 3.0
 # Under heavy noise the best step is about distance/√(M·steps), and the distance is understated.
 _REACH = 2.0
 _TINY = 1e-30
+_WITH_LOSS = "write suggest(loss, params, data, sgdx.adam, batch_size=..., steps=..., key=...)"
 
 
-@dataclasses.dataclass(frozen=True)
-class SuggestedSchedule:
-    """Rises from `first` to `peak`, holds until update `hold`, then falls as 1/(1 + decay·t).
+def suggest(
+    problem: Loss | Constants,
+    params: Any = None,
+    data: Any = None,
+    optimizer: Factory | None = None,
+    *,
+    batch_size: Number | None,
+    steps: Number,
+    **options: Any,
+) -> SuggestedSchedule:
+    """A learning-rate schedule for `steps` updates. It is zero after that.
 
-    Over the last `cool_down` of the `steps` updates, it also falls linearly to zero.
-    """
+    `suggest(loss, params, data, optimizer, ...)` suits any model and optimizer. It chooses the peak
+    by short trial runs, which together take at most 2.5 times `steps` if that is 48 or more.
 
-    first: Number
-    peak: Number
-    hold: Number
-    decay: Number
-    cool_down: Number
-    steps: Number
+    >>> def loss(w, x):
+    ...     return jnp.mean((jnp.tanh(w * x) - jnp.tanh(3 * x)) ** 2)
+    >>> x = jnp.linspace(-1, 1, 64)
+    >>> schedule = suggest(loss, 0.0, x, sgdx.adam, batch_size=8, steps=96, key=0)
+    >>> result = sgdx.fit(loss, 0.0, x, sgdx.adam(schedule), batch_size=8, steps=96, key=0)
+    >>> print(f"{loss(result.params, x):.2f}", schedule.trial_steps <= 2.5 * 96)
+    0.00 True
 
-    def __call__(self, count: Number) -> jax.Array:
-        t = jnp.asarray(count, float)
-        cold = jnp.maximum(1 - t / (_WARM_UP * self.steps), 0)
-        cooling = jnp.clip((self.steps - t) / self.cool_down, 0, 1)
-        slowing = 1 + self.decay * jnp.maximum(t - self.hold, 0)
-        return self.peak * (self.first / self.peak) ** cold * cooling / slowing
-
-
-def suggest(constants: Constants, *, batch_size: Number | None, steps: Number) -> SuggestedSchedule:
-    """A schedule for `steps` updates of `sgd`, from one example's constants. Zero after that.
-
-    It holds a step just inside the edge of stability until the noise floor is reached, decays as
-    2/(ct), and cools to zero. With no noise (`batch_size=None`, the full batch) it does not decay.
-    With negative curvature it warms up to `max_step`, holds, and cools. Give it an `Estimate`:
-    worst-case constants make it slow, and only an estimate knows what lies ahead.
+    `suggest(constants, ...)` is for `sgd` on a convex loss, and runs nothing. It holds a step just
+    inside the edge of stability until the noise floor, decays as 2/(ct), and cools to zero.
 
     >>> schedule = suggest(Constants(L=1, c=0, M=1, M_V=0), batch_size=32, steps=1000)
     >>> [round(float(schedule(count)), 3) for count in (0, 600, 800, 1000)]
     [1.8, 1.8, 0.9, 0.0]
+
+    Args:
+        problem: the loss, as for `sgdx.fit`; or one example's constants. An `Estimate` does
+            better than worst-case constants. If `estimate` found negative curvature, the trial
+            runs are made on its loss. Other constants with c < 0 get `max_step` as their peak.
+        params, data: as for `sgdx.fit`, with a loss.
+        optimizer: with a loss, a function from a schedule to an optimizer. By default `sgdx.sgd`.
+        batch_size: examples per step; None is the full batch, or a loader's own batches.
+        steps: the length of the run, in updates.
+        options: with a loss, further keywords for the trials' `sgdx.fit`, such as `key`,
+            `model_state` and `sampling`.
     """
+    if not isinstance(problem, Constants):
+        factory = sgdx.sgd if optimizer is None else optimizer
+        options |= {"batch_size": batch_size, "steps": steps}
+        return search_rate(problem, params, data, factory, **options)
+    if options or any(given is not None for given in (params, data, optimizer)):
+        raise TypeError(f"constants take only batch_size and steps. For trial runs, {_WITH_LOSS}")
+    if isinstance(problem, Estimate) and problem.edge is not None:
+        raise ValueError(
+            "this estimate includes an optimizer's rate, which its `edge` judges. For a schedule, "
+            + _WITH_LOSS
+        )
     steps = at_least(1, "steps", steps)
+    if search := getattr(problem, "_search", None):
+        size = None if batch_size is None else int(batch_size)
+        return search(sgdx.sgd, batch_size=size, steps=int(steps))
+    return _from_constants(problem, batch_size, steps)
+
+
+def _from_constants(
+    constants: Constants, batch_size: Number | None, steps: Number
+) -> SuggestedSchedule:
     ahead, decrease, distance = constants, 0.0, 0.0
     if isinstance(constants, Estimate) and constants.ahead is not None:
         ahead, decrease, distance = constants.ahead, constants.decrease, constants.distance
@@ -74,7 +105,7 @@ def suggest(constants: Constants, *, batch_size: Number | None, steps: Number) -
     to_floor = (xp.log(xp.maximum(decrease, _TINY)) - xp.log(noise) - xp.log(peak / 4)) / 2
     e_folds = xp.where(decrease > 0, to_floor, _USUAL_E_FOLDS)
     rate = xp.where(there.M > 0, peak * here.mu * xp.maximum(c, 0.0), 0.0)
-    # Curvature measured early often overstates c, so part of the budget is always held.
+    # Curvature measured early often overstates c, so the peak is always held for a while.
     hold = xp.clip(e_folds / xp.maximum(rate, _TINY), _LEAST_HOLD * steps, steps)
     cool_down = xp.where((there.M > 0) | (c < 0), xp.maximum(_COOL_DOWN * steps, 1.0), 1.0)
     return SuggestedSchedule(*map(real, (first, peak, hold, rate / 2, cool_down, steps)))

@@ -88,12 +88,13 @@ def test_a_sample_of_a_net_with_16_bit_integer_and_static_leaves():
 
 
 def test_compiled_code_neither_holds_the_data_nor_grows_with_it():
-    problem = objective.Objective(squares, ZERO)
+    problem = objective.Objective(squares, ZERO, None, jax.random.key(0))
+    model = objective._Model(problem._loss, group=1)
 
     def working_memory(count):
         # Shapes alone are enough to compile only if the data is an argument.
         data = [jax.ShapeDtypeStruct(shape, np.float32) for shape in [(count, 30), (count,)]]
-        lowered = objective._variances.lower(problem._model, None, data, *[ZERO] * 4)
+        lowered = objective._variances.lower(model, problem._held, data, *[ZERO] * 4)
         return lowered.compile().memory_analysis().temp_size_in_bytes
 
     assert working_memory(2**24) == working_memory(2**12)
@@ -112,3 +113,30 @@ def test_compiled_code_neither_holds_the_data_nor_grows_with_it():
 def test_bad_input_is_explained(params, data, error, message):
     with pytest.raises(error, match=message):
         theory.estimate(squares, params, data, key=0)
+
+
+@pytest.mark.parametrize("penalty", [0, 1])
+def test_a_summed_loss_is_refused(penalty):
+    def summed(w, batch):
+        return len(batch[1]) * squares(w, batch) + penalty * w @ w
+
+    # Every example's gradient is zero here.
+    with pytest.raises(ValueError, match="mean of the examples' losses instead of their sum"):
+        theory.estimate(summed, ZERO, (X, 0 * Y), key=0)
+
+
+def test_noise_under_batch_norm_is_measured_between_random_batches():
+    def centred(w, batch, model_state, key=None):
+        x, y = batch
+        centre = model_state if key is None else x.mean(0)
+        return squares(w, (x - centre[None], y)), x.mean(0)
+
+    # Sorted and off centre: one example alone has no gradient, and neighbours are alike.
+    x, y = X[np.argsort(Y)] + 5, np.sort(Y)
+    found = theory.estimate(centred, ZERO, (x, y), key=0, batch_size=16, model_state=ZERO)
+    x = x - x.mean(0)
+    assert_allclose(found.L, np.linalg.eigvalsh(x.T @ x / len(x))[-1] * 15 / 16, rtol=0.05)
+    gradients = -x * y[:, None]
+    whole = found.M + found.M_V * np.sum(gradients.mean(0) ** 2)
+    assert_allclose(whole, variance(gradients), rtol=0.2)
+    assert found.examples == 2496

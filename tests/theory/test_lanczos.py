@@ -38,3 +38,12 @@ def test_too_few_iterations_are_reported():
     least, greatest = solve(SPECTRA["ill conditioned"], iterations=15)
     assert greatest.converged and not least.converged
     assert least.value > 1e-4
+
+
+@pytest.mark.parametrize("name", ["identity", "dense", "indefinite"])
+def test_spectral_weights_have_the_moments_of_the_spectrum(name):
+    spectrum = SPECTRA[name]
+    start = np.random.default_rng(0).standard_normal(spectrum.size)
+    values, weights = lanczos.spectral_weights(lambda v: spectrum * v, start, 3)
+    for power in range(6):
+        assert_allclose(weights @ values**power, start**2 @ spectrum**power)

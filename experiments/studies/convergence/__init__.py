@@ -1,20 +1,25 @@
-"""Each convergence theorem beside real runs, and `theory.suggest` beside a grid search."""
+"""The theorems and `theory.estimate` beside real runs, and `theory.suggest` beside grid search."""
 
 import argparse
 from pathlib import Path
 
 from experiments import data
 from experiments.results import Results
-from experiments.studies.convergence import effects, mnist_net, suggest, theorems
+from experiments.studies.convergence import effects, net_rates, stability, suggest, theorems
 
-# The net comes first, so that the process's peak memory is that of `estimate`.
-PARTS = {"net": mnist_net, "theorems": theorems, "effects": effects, "suggest": suggest}
+PARTS = {
+    "theorems": theorems,
+    "effects": effects,
+    "stability": stability,
+    "suggest": suggest,
+    "nets": net_rates,
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     data.add_folder_argument(parser)
     parser.add_argument(
-        "--only", nargs="+", choices=PARTS, default=PARTS, help="net and suggest need MNIST"
+        "--only", nargs="+", choices=PARTS, default=PARTS, help="the last three need MNIST"
     )
 
 
