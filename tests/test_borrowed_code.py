@@ -77,17 +77,18 @@ def test_16_bit_gradients_of_float32_weights_need_no_weights(opt):
 )
 def test_inject_hyperparams_takes_every_port(factory, rate):
     options = {"momentum": 0.5, "nesterov": True} if factory.__name__ == "SGD" else {}
-    options |= {"maximize": True} if rate == "lr" else {"name": "mine"}
+    if "options" in inspect.signature(factory).parameters:
+        options |= {"maximize": True} if rate == "lr" else {"name": "mine"}
     opt = optax.inject_hyperparams(factory)(**{rate: 1.0}, **options)
     plain = factory(0.125, **options)
 
     @jax.jit
-    def both(g):
-        state = opt.init(W)
+    def both(g, w):
+        state = opt.init(w)
         state.hyperparams[rate] = 0.125
-        return opt.update(g, state, W)[0], plain.update(g, plain.init(W), W)[0]
+        return opt.update(g, state, w)[0], plain.update(g, plain.init(w), w)[0]
 
-    assert_allclose(*both(GRADS[0]), rtol=1e-4)
+    assert_allclose(*both(normal((2, 2)), W.reshape(2, 2)), rtol=1e-4)
 
 
 def test_torch_counts_the_steps_of_each_weight():
