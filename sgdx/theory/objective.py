@@ -64,8 +64,9 @@ class Objective:
         # A little way off, because every example's gradient may be zero at the start.
         point = self.start + (np.abs(self.start) + 0.1) * rng.normal(0, 1e-3, self.start.size)
         batch = jax.tree.map(lambda x: x[rows], data)
-        once, repeated, single, mismatch = self._run(_gradient_norms, batch, point).tolist()
-        if repeated > 1.5 * once:
+        once, repeated, more, single, mismatch = self._run(_gradient_norms, batch, point).tolist()
+        # Under dropout a mean may grow once by chance, but it then settles.
+        if repeated > 1.5 * once and more > 2 * repeated:
             raise ValueError(
                 f"loss must be a mean over the batch, but its gradient grew {repeated / once:.3g} "
                 f"times when a batch was repeated {_TEST_REPEATS} times. Take the mean of the "
@@ -160,16 +161,24 @@ def _variances(
 
 @functools.partial(jax.jit, static_argnums=0)
 def _gradient_norms(model: _Model, held: _Held, batch: Any, point: Any) -> jax.Array:
-    """Of the batch, the batch repeated, an example, and the batch less its examples' mean."""
+    """Of the batch, two repeats of it, an example, and the batch less its examples' mean."""
 
     def gradient(batch: Any) -> jax.Array:
         leaves = jax.tree.leaves(jax.grad(lambda w: model.value(held, w, batch))(point))
         return jnp.concatenate([leaf.ravel().astype(float) for leaf in leaves])
 
-    once = gradient(batch)
-    repeated = gradient(jax.tree.map(lambda x: jnp.repeat(x, _TEST_REPEATS, 0), batch))
+    def rotated(shift: jax.Array) -> jax.Array:
+        return gradient(jax.tree.map(lambda x: jnp.roll(x, shift, 0), batch))
+
+    # Each order gives the examples other dropout masks, and under one the gradient may be tiny.
+    orders = jax.lax.map(rotated, jnp.arange(len(jax.tree.leaves(batch)[0])))
+    once = orders[jnp.argmax(jnp.linalg.norm(orders, axis=1))]
+    repeated, more = (
+        gradient(jax.tree.map(functools.partial(jnp.repeat, repeats=times, axis=0), batch))
+        for times in (_TEST_REPEATS, 4 * _TEST_REPEATS)
+    )
     singles = jax.lax.map(gradient, jax.tree.map(lambda x: x[:, None], batch))
-    vectors = once, repeated, singles / len(singles) ** 0.5, once - singles.mean(0)
+    vectors = once, repeated, more, singles / len(singles) ** 0.5, once - singles.mean(0)
     return jnp.stack(list(map(jnp.linalg.norm, vectors)))
 
 

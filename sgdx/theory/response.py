@@ -232,6 +232,6 @@ def _fit_momentum(name: str, weights: np.ndarray, error: float, main: Momentum |
             f"the update of params{name} weights its last gradients as 1, "
             f"{', '.join(f'{x:.3g}' for x in earlier)}, which is not momentum that decays "
             "geometrically. If the rate or the moments are changing fast, measure in the middle "
-            f"of the run. Schedule-free rules and two momenta in a row never qualify. {_REMEDY}"
+            f"of the run. optax's schedule-free rules and two momenta never qualify. {_REMEDY}"
         )
     return fitted

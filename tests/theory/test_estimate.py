@@ -140,3 +140,13 @@ def test_noise_under_batch_norm_is_measured_between_random_batches():
     whole = found.M + found.M_V * np.sum(gradients.mean(0) ** 2)
     assert_allclose(whole, variance(gradients), rtol=0.2)
     assert found.examples == 2496
+
+
+def test_dropout_is_not_taken_for_a_sum():
+    def rarely_wrong(w, batch, key):
+        dropped = jax.random.bernoulli(key, 0.1, batch.shape)
+        return jnp.mean(jnp.where(dropped, 1.0, 0.01) * (w - batch) ** 2)
+
+    for seed in range(12):
+        found = theory.estimate(rarely_wrong, 0.0, np.ones(1024, np.float32), key=seed)
+        assert_allclose(found.L, 2 * (0.1 + 0.9 * 0.01), rtol=0.3)
