@@ -2,9 +2,12 @@
 
 import gc
 import itertools
+import multiprocessing
+import re
 import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -76,19 +79,31 @@ def trees(options: Namespace) -> Iterator[Row]:
             )
 
 
+def _from_cold(name: str, rule: str, dtype: str, leaves: int) -> Row:
+    shapes = workloads.small_leaves(leaves)
+    grads, params = (workloads.arrays(shapes, dtype, seed) for seed in (0, 1))
+    start = time.perf_counter()
+    step, state = (contenders.ours if name == "sgdx" else contenders.theirs)(rule, params)
+    stepper = Stepper(step, grads, state, params)
+    jax.block_until_ready(stepper())
+    # Not getrusage, whose peak a new process inherits from its parent.
+    status = Path("/proc/self/status")
+    peak = re.findall(r"VmHWM:\s*(\d+)", status.read_text()) if status.exists() else []
+    return {
+        f"{name} compile": stepper.compile_seconds,
+        f"{name} first step": time.perf_counter() - start,
+        f"{name} peak GB": int(peak[0]) * 1024 / 1e9 if peak else "",
+    }
+
+
 def compiling(options: Namespace) -> Iterator[Row]:
-    """Seconds on 1,000 leaves, from cold: to trace and compile, and from `init` to a first step."""
-    shapes = workloads.small_leaves(2 if options.quick else 1000)
+    """1,000 leaves in a new process: seconds to trace and compile, and from `init` to a step."""
     for dtype, rule in cases(options):
-        grads, params = (workloads.arrays(shapes, dtype, seed) for seed in (0, 1))
         row: Row = {"weights": dtype, "rule": rule}
         for name in ("sgdx", "optax"):
-            if not options.quick:
-                jax.clear_caches()
-            start = time.perf_counter()
-            step, state = (contenders.ours if name == "sgdx" else contenders.theirs)(rule, params)
-            stepper = Stepper(step, grads, state, params)
-            jax.block_until_ready(stepper())
-            row[f"{name} compile"] = stepper.compile_seconds
-            row[f"{name} first step"] = time.perf_counter() - start
+            if options.quick:
+                row |= _from_cold(name, rule, dtype, 2)
+                continue
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                row |= pool.apply(_from_cold, (name, rule, dtype, 1000))
         yield row | {"compile x": row["optax compile"] / row["sgdx compile"]}
