@@ -211,10 +211,15 @@ def test_a_mesh_shares_out_the_matrices_and_keeps_the_shardings(rule, kind):
     assert_close(w, expected, 1e-4)
     moments = state.inner_states["matrices"].inner_state.moments
     assert all(x.sharding.is_equivalent_to(sharding, 2) for x in (w["u"], moments["m"]["u"]))
-    products = re.findall(r"f32\[([\d,]+)\]\S* dot\(", compiled.as_text())
-    assert products
-    # A device that did more than one matrix would have a batch in its products.
-    assert all(np.prod([*map(int, x.split(","))]) <= 12 * 12 for x in products)
+    # Each device's loop over the batch has one matrix of the six.
+    assert re.findall(r"length=(\d+)", str(jax.make_jaxpr(opt.step)(g, state, w))) == ["1"]
+
+
+def test_no_decomposition_is_batched_on_a_cpu_since_that_can_deadlock():
+    w, opt = model(), sgdx.soap(0.1)
+    step = jax.vmap(lambda g: opt.step(g, opt.init(w), w))
+    text = jax.jit(step).lower(model(10, (5,))).as_text()
+    assert {*re.findall(r"geqrf.*\(tensor<(\w+)xf32>", text)} == {"3x3", "4x4"}
 
 
 def test_a_users_rule_has_moments_of_its_own_shape_for_each_matrix():

@@ -140,7 +140,13 @@ def _map(function: Callable[..., _Operands], batch: Any, shared: Any) -> _Operan
         return jax.tree.map(
             lambda y: y[None], function(jax.tree.map(lambda y: y[0], batch), shared)
         )
-    mapped = jax.vmap(function, (0, None))
+
+    def mapped(batch: Any, shared: Any) -> _Operands:
+        # On a CPU a loop is as fast, and jaxlib's batched LAPACK calls can deadlock its threads.
+        if jax.default_backend() == "cpu":
+            return lax.map(lambda item: function(item, shared), batch)
+        return jax.vmap(function, (0, None))(batch, shared)
+
     mesh, devices = jax.typeof(x).sharding.mesh, 1
     names: list[str] = []
     for name, size in () if mesh.manual_axes else mesh.shape.items():

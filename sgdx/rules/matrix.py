@@ -8,7 +8,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from sgdx.rules.arithmetic import adam, nadam
-from sgdx.rules.orthogonal import POLAR_EXPRESS, adjoint, orthogonalize, product, symmetric
+from sgdx.rules.orthogonal import (
+    POLAR_EXPRESS,
+    adjoint,
+    orthogonalize,
+    orthonormal_columns,
+    product,
+    symmetric,
+)
 from sgdx.rules.rule import Decay, Rule, Shape
 
 # SOAP's bases start from the identity, so they are refreshed at each of its first steps.
@@ -59,7 +66,7 @@ def _power_step(covariance: Array, basis: Array) -> tuple[Array, Any]:
     basis = jnp.where(basis.any(), basis, jnp.eye(len(basis), dtype=basis.dtype))
     image = product(covariance, basis)
     order = jnp.argsort(-jnp.sum(basis.conj() * image, axis=0).real)
-    return jnp.linalg.qr(image[:, order]).Q, order
+    return orthonormal_columns(image[:, order]), order
 
 
 def _accumulated(covariance: Array, g: Array, beta: Decay) -> Array:

@@ -4,8 +4,9 @@ import functools
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 # (a, b, c) for each step of X ← aX + b(XXᵀ)X + c(XXᵀ)²X.
 Coefficients: TypeAlias = Sequence[Sequence[Any]]
@@ -38,6 +39,17 @@ def symmetric(x: Array, y: Array) -> Array:
     half = len(x) // 2
     top, corner = product(x[:half], adjoint(y)), product(x[half:], adjoint(y[half:]))
     return jnp.block([[top], [adjoint(top[:, half:]), corner]])
+
+
+def orthonormal_columns(x: Array) -> Array:
+    """The Q of a QR decomposition. It counts as a constant, as it has no derivative at low rank."""
+
+    def q(x: Array) -> Array:
+        return jnp.linalg.qr(x).Q
+
+    # On a CPU, batched decompositions wait for the thread pool from inside it, and can deadlock.
+    in_turn = jax.custom_batching.sequential_vmap(q)
+    return (in_turn if jax.default_backend() == "cpu" else q)(lax.stop_gradient(x))
 
 
 def orthogonalize(x: Array, coefficients: Coefficients) -> Array:
