@@ -5,10 +5,11 @@ import dataclasses
 import functools
 from pathlib import Path
 
+import jax
 import numpy as np
 
 from experiments import data, plots
-from experiments.benchmark.timing import interleaved
+from experiments.benchmark.timing import seconds
 from experiments.results import Results, print_table, spread
 from experiments.studies.race import courses, search
 from experiments.studies.race.search import Run, Track
@@ -17,7 +18,7 @@ from experiments.studies.race.search import Run, Track
 RULES = {"adamw": 1, "schedule_free_adamw": 1, "muon": 2 / 3, "soap": 1 / 2}
 ALSO_IN_BFLOAT16 = ("muon", "soap")
 COURSES = ("language-model", "conv-net", "autoencoder")
-TIMED_STEPS = 120
+TIMED_STEPS, TIMED_ROUNDS = 200, 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -89,8 +90,11 @@ def _time(track: Track, rules: Results, quick: bool) -> None:
         rule: functools.partial(track.train, _as_run(result["finish"])._replace(steps=steps))
         for rule, result in rules.items()
     }
-    for rule, milliseconds in interleaved(calls, quick).items():
-        rules[rule]["seconds_a_step"] = milliseconds / 1e3 / steps
+    for result in rules.values():  # compiles
+        jax.block_until_ready(track.train(_as_run(result["finish"])._replace(steps=1)))
+    rounds = [[seconds(call) for call in calls.values()] for _ in range(TIMED_ROUNDS)]
+    for result, median in zip(rules.values(), np.median(rounds, axis=0), strict=True):
+        result["seconds_a_step"] = median / steps
 
 
 def report(results: Results, folder: Path) -> None:
@@ -116,7 +120,7 @@ def _print(name: str, result: Results) -> None:
     baseline = adamw["finish"]["steps"] * adamw["seconds_a_step"]
     for rule, own in result["rules"].items():
         finish = own["finish"]
-        seconds = finish["steps"] * own["seconds_a_step"]
+        clock = finish["steps"] * own["seconds_a_step"]
         over, under = ("", "") if search.reaches(finish, result["target"]) else ("> ", "< ")
         rows.append(
             [
@@ -126,8 +130,8 @@ def _print(name: str, result: Results) -> None:
                 spread(finish["losses"], 3),
                 spread(own["bfloat16"], 3) if "bfloat16" in own else "",
                 f"{1e3 * own['seconds_a_step']:.1f}",
-                f"{over}{seconds:.1f}",
-                f"{under}{baseline / seconds:.2f}x",
+                f"{over}{clock:.1f}",
+                f"{under}{baseline / clock:.2f}x",
             ]
         )
     print(
