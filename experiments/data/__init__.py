@@ -2,7 +2,7 @@
 
 from experiments.data._files import DataError, Split, add_folder_argument, split_at
 from experiments.data._images import digits, mnist, mnist_for, mnist_stand_in
-from experiments.data._imdb import imdb, imdb_stand_in, imdb_text
+from experiments.data._imdb import imdb, imdb_reviews, imdb_stand_in, imdb_text
 
 __all__ = [
     "DataError",
@@ -10,6 +10,7 @@ __all__ = [
     "add_folder_argument",
     "digits",
     "imdb",
+    "imdb_reviews",
     "imdb_stand_in",
     "imdb_text",
     "mnist",

@@ -28,7 +28,7 @@ def imdb(
     frequent words, and other words are left out. `bag` keeps only each word's first use.
     Rows are cut to `length`, which by default fits the longest.
     """
-    groups = _read_groups(download(IMDB_URL, IMDB_MD5) if folder is None else _find(folder))
+    groups = _read_groups(folder)
     counts: collections.Counter[str] = collections.Counter()
     for text in groups[0] + groups[1]:
         counts.update(_words(text))
@@ -44,9 +44,16 @@ def imdb(
     return shuffled(train), shuffled(test)
 
 
+def imdb_reviews(folder: Path | None = None) -> tuple[Split, Split]:
+    """The training and the test reviews as strings, shuffled."""
+    texts = np.array(_read_groups(folder), object).reshape(2, -1)
+    labels = np.repeat(np.array([0, 1], np.int32), REVIEWS_PER_GROUP)
+    return shuffled((texts[0], labels)), shuffled((texts[1], labels))
+
+
 def imdb_text(folder: Path | None = None) -> tuple[np.ndarray, np.ndarray]:
     """The training and the test reviews as ASCII codes, a line each. Other characters are "?"."""
-    groups = _read_groups(download(IMDB_URL, IMDB_MD5) if folder is None else _find(folder))
+    groups = _read_groups(folder)
 
     def codes(reviews: list[str]) -> np.ndarray:
         text = "\n".join(reviews).replace("<br />", " ")
@@ -77,8 +84,9 @@ def _find(folder: Path) -> Path:
     )
 
 
-def _read_groups(path: Path) -> list[list[str]]:
+def _read_groups(folder: Path | None) -> list[list[str]]:
     """The reviews of each group in the order of their numbers, however they were stored."""
+    path = download(IMDB_URL, IMDB_MD5) if folder is None else _find(folder)
     groups: dict[str, dict[int, str]] = {group: {} for group in _GROUPS}
     try:
         for match, content in _folder_files(path) if path.is_dir() else _archive_files(path):

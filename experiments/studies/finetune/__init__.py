@@ -50,7 +50,7 @@ def _load(options: argparse.Namespace) -> tuple[inputs.Pretrained, bert.Batch, b
             model = inputs.load_model(folder)
     else:
         model = inputs.load_model(options.model or MODEL)
-    train, test = inputs.stand_in_reviews() if options.quick else inputs.reviews(options.data)
+    train, test = inputs.stand_in_reviews() if options.quick else data.imdb_reviews(options.data)
     limits = {
         "train": (2 * BATCH_SIZE * recipe.ACCUMULATE, len(train[1])),
         "validate": (BATCH_SIZE, len(test[1])),

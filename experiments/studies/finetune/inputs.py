@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from experiments import data
-from experiments.data import _imdb
 from experiments.studies.finetune import bert
 
 FILES = ("config.json", "model.safetensors", "tokenizer.json")
@@ -63,14 +62,6 @@ def _config(settings: dict[str, Any], name: str) -> bert.Config:
             f"the config.json of {name} needs a number for each of "
             f"{', '.join(bert.Config._fields)} ({error!r}). {_ADVICE}"
         ) from error
-
-
-def reviews(folder: Path | None) -> tuple[data.Split, data.Split]:
-    """IMDB's training and test reviews as text, shuffled."""
-    path = _imdb.download(_imdb.IMDB_URL, _imdb.IMDB_MD5) if folder is None else _imdb._find(folder)
-    texts = np.array(_imdb._read_groups(path), object).reshape(2, -1)
-    labels = np.repeat(np.array([0, 1], np.int32), _imdb.REVIEWS_PER_GROUP)
-    return _imdb.shuffled((texts[0], labels)), _imdb.shuffled((texts[1], labels))
 
 
 def tokenize(tokenizer: Any, split: data.Split, length: int) -> bert.Batch:
