@@ -29,6 +29,17 @@ gc.set_threshold(100_000)
 
 # The studies and the theory rest on stable parts of JAX, so one release is enough for them.
 _NOT_SAMPLED = ("tests/theory/", "tests/test_stud", "tests/test_benchmark", "tests/test_data")
+# Left out unless `-m slow` asks for them: whole programs, and the longest tables of cases.
+_SLOW = (
+    "tests/test_benchmark",
+    "tests/test_doc",
+    "tests/test_stud",
+    "tests/theory/test_stability",
+    "tests/test_format_1.py::test_every_rule_and_port",
+    "tests/test_links.py::test_any_nesting",
+    "tests/test_memory.py::test_steps_are_in_place",
+    "tests/test_optax_port.py::test_every_optimizer",
+)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -36,6 +47,8 @@ def pytest_collection_modifyitems(items):
     """`-m sample` picks the middle case of each of the library's tests."""
     tests = defaultdict(list)
     for item in items:
+        if item.nodeid.startswith(_SLOW):
+            item.add_marker("slow")
         if not item.nodeid.startswith(_NOT_SAMPLED):
             tests[item.path, item.originalname].append(item)
     for cases in tests.values():

@@ -49,7 +49,9 @@ def test_two_processes_train_one_model():
         for rank in "01"
     ]
     try:
-        outputs = [process.communicate(timeout=180)[0].splitlines()[-1] for process in processes]
+        # Gloo prints to the same stream.
+        printed = [process.communicate(timeout=180)[0] for process in processes]
+        outputs = [re.search(r"\d+ of 16.*", text)[0] for text in printed]
     finally:
         for process in processes:
             process.kill()
