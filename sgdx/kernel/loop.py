@@ -127,7 +127,11 @@ class _Task:
         """What to prefetch while working on a row: a later row, or further along a dense leaf."""
         b = self.b
         if not self.kernel.tables:
-            return self._at(self._row(arrays, row)[1], _ELEMENTS_AHEAD)
+            # Where memory is the limit already, the hardware's own prefetching does better.
+            is_long = len(self.kernel.writes) > 2 and all(
+                x.itemsize == 2 for x in self.dtypes.values()
+            )
+            return self._at(self._row(arrays, row)[1], _ELEMENTS_AHEAD) if is_long else {}
         later = b.add(row, WORD(_ROWS_AHEAD))
         return self._row(
             arrays, b.select(b.icmp_unsigned("<", later, self.piece.rows), later, row)
