@@ -37,5 +37,5 @@ def train(state: sgdx.State, w: jax.Array, x: jax.Array) -> tuple[sgdx.State, ja
 state = jax.jit(opt.init)(w)
 for _ in range(200):
     state, w = jax.block_until_ready(train(state, w, x))
-held = state.moments["adam"]["m"].addressable_data(0).size
+held = state.moments["m"].addressable_data(0).size
 print(f"{held} of {w.size} weights' moments are here; the loss is {jax.jit(loss)(w, x):.5f}")
