@@ -27,6 +27,8 @@ jax.config.update("jax_include_full_tracebacks_in_locations", False)
 # Tracing makes objects by the million, and at the default threshold Python keeps scanning them.
 gc.set_threshold(100_000)
 
+_FUTURE = ("jax_custom_jvp3", "jax_custom_vjp3", "jax_remat3", "jax_scan3")
+
 # The studies and the theory rest on stable parts of JAX, so one release is enough for them.
 _NOT_SAMPLED = ("tests/theory/", "tests/test_stud", "tests/test_benchmark", "tests/test_data")
 # Left out unless `-m slow` asks for them: whole programs, and the longest tables of cases.
@@ -75,6 +77,23 @@ def on_a_cpu(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
     with jax.default_device(jax.devices("cpu")[0]):
         yield
+
+
+@pytest.fixture
+def future_jax():
+    """A function that turns on JAX's coming defaults until the test ends."""
+    before = {name: jax.config.values[name] for name in _FUTURE if name in jax.config.values}
+
+    def turn_on(scan=False):
+        # JAX can neither differentiate nor map its coming scan yet.
+        for name in before:
+            jax.config.update(name, scan or name != "jax_scan3")
+
+    if len(before) < len(_FUTURE):
+        pytest.skip("this release of JAX does not have all the coming defaults")
+    yield turn_on
+    for name, value in before.items():
+        jax.config.update(name, value)
 
 
 @pytest.fixture

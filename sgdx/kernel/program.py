@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.extend.core import Literal
 
-# Calls whose body is all that matters to their value, and the parameter that holds it.
-_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr"}
+from sgdx import _jaxprs
+
 _RESHAPES = {"broadcast_in_dim", "reshape", "squeeze"}
 _COPIES = {"copy", "stop_gradient", "name"}
 _ELEMENTWISE = set(
@@ -86,9 +86,9 @@ class _Reader:
         return [read(var) for var in jaxpr.outvars]
 
     def equation(self, eqn: Any, operands: tuple[int, ...]) -> list[int]:
-        name, avals = eqn.primitive.name, [var.aval for var in eqn.outvars]
-        if name in _CALLS:
-            return self.call(eqn.params[_CALLS[name]], operands)
+        if (body := _jaxprs.body(eqn)) is not None:
+            return self.call(body, operands)
+        name, avals = _jaxprs.name(eqn), [var.aval for var in eqn.outvars]
         is_uniform = all(self.ops[i].is_uniform for i in operands)
         if name in _COPIES or (name in _RESHAPES and is_uniform):
             return [operands[0]]

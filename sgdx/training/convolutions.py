@@ -12,6 +12,8 @@ import jax
 import numpy as np
 from jax.extend import core
 
+from sgdx import _jaxprs
+
 _CONVOLUTION = core.primitives.conv_general_dilated_p
 
 
@@ -21,28 +23,17 @@ def with_channels_last(function: Callable[..., Any], *args: Any) -> Any:
         return function(*args)
     jitted = jax.jit(function)  # so that it is traced once either way
     jaxpr, shapes = jax.make_jaxpr(jitted, return_shape=True)(*args)
-    rewritten = _rewrite(jaxpr)
+    rewritten = _jaxprs.rewrite(jaxpr, _transposed)
     if rewritten is jaxpr:
         return jitted(*args)
     outputs = core.jaxpr_as_fun(rewritten)(*jax.tree.leaves(args))
     return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
 
-def _rewrite(value: Any) -> Any:
-    """A jaxpr, or any parameter of an equation. If it has no convolution, the same object."""
-    if isinstance(value, core.Jaxpr):
-        eqns = list(map(_rewrite_equation, value.eqns))
-        return value if _same(eqns, value.eqns) else value.replace(eqns=eqns)
-    if isinstance(value, core.ClosedJaxpr):
-        jaxpr = _rewrite(value.jaxpr)
-        return value if jaxpr is value.jaxpr else value.replace(jaxpr=jaxpr)
-    return value
-
-
-def _rewrite_equation(eqn: Any) -> Any:
+def _transposed(eqn: Any) -> Any:
+    """A convolution as a call of `_convolve`. Any other equation is left alone."""
     if eqn.primitive is not _CONVOLUTION:
-        params = {name: _rewrite(value) for name, value in eqn.params.items()}
-        return eqn if _same(params.values(), eqn.params.values()) else eqn.replace(params=params)
+        return eqn
     if eqn.outvars[0].aval.sharding.mesh.explicit_axes:  # its types would have to be permuted too
         return eqn
     convolve = jax.jit(functools.partial(_convolve, eqn.params))
@@ -66,7 +57,3 @@ def _convolve(params: dict[str, Any], images: jax.Array, kernel: jax.Array) -> j
         **params | {"dimension_numbers": layout},
     )
     return output.transpose(np.argsort([output_axes[0], *output_axes[2:], output_axes[1]]))
-
-
-def _same(new: Any, old: Any) -> bool:
-    return all(a is b for a, b in zip(new, old, strict=True))

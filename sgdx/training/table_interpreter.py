@@ -17,13 +17,13 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, primitives
 from jax.interpreters.ad import zeros_like_aval
 
+from sgdx import _jaxprs
 from sgdx.training.lookups import Lookup, describe, is_lookup
 
 # Both are nested as the jaxpr is, and keyed by the position of an equation or a branch.
 Found: TypeAlias = dict[int, "Lookup | Found"]
 Probes: TypeAlias = Mapping[int, Any]
 
-_CALLS = {"jit", "closed_call"}
 # These say where an array is kept, and leave its values alone.
 _PLACEMENTS = {"copy", "device_put", "name", "pvary", "reshard", "sharding_constraint"}
 
@@ -48,7 +48,7 @@ class TableInterpreter:
 
     def run(self, closed: Any, args: Sequence[Any], probes: Probes) -> tuple[list[Any], Found]:
         """The jaxpr's outputs and its lookups. Arguments and outputs are arrays or `Table`s."""
-        jaxpr, consts = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+        jaxpr, consts = closed.jaxpr, closed.consts
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
 
         def read(atoms: Sequence[Any]) -> list[Any]:
@@ -71,38 +71,33 @@ class TableInterpreter:
     def _placed(self, table: Table) -> Array:
         array = self.tables[table.index]
         for eqn in table.placements:
-            (array,) = _bind(eqn, [array])
+            (array,) = _jaxprs.bind(eqn, [array])
         return array
 
     def _equation(
         self, eqn: JaxprEqn, args: list[Any], probes: Any
     ) -> tuple[Sequence[Any], Lookup | Found | None]:
         if not any(isinstance(x, Table) for x in args):
-            return _bind(eqn, args), None
-        first = args[0]
+            return _jaxprs.bind(eqn, args), None
+        first, name = args[0], _jaxprs.name(eqn)
         if is_lookup(eqn):
             return self._lookup(eqn, first, args[1:], probes)
         if _is_float_cast(eqn):
             return [dataclasses.replace(first, casts=(*first.casts, eqn.params["new_dtype"]))], None
-        if eqn.primitive.name in _PLACEMENTS and len(args) == 1:
+        if name in _PLACEMENTS and len(args) == 1:
             return [dataclasses.replace(first, placements=(*first.placements, eqn))], None
-        if eqn.primitive.name in _CALLS:
-            body = eqn.params.get("jaxpr", eqn.params.get("call_jaxpr"))
-            return self.run(body, args, probes or {})
-        nested = {
-            primitives.remat_p: self._checkpoint,
-            primitives.scan_p: self._scan,
-            primitives.cond_p: self._cond,
-        }
-        if eqn.primitive in nested:
-            return nested[eqn.primitive](eqn, args, probes or {})
-        return _bind(eqn, self._whole(eqn, args)), None
+        if name in _jaxprs.PLAIN_CALLS:
+            return self.run(_jaxprs.body(eqn), args, probes or {})
+        nested = {"checkpoint": self._checkpoint, "scan": self._scan, "cond": self._cond}
+        if name in nested:
+            return nested[name](eqn, args, probes or {})
+        return _jaxprs.bind(eqn, self._whole(eqn, args)), None
 
     def _lookup(
         self, eqn: JaxprEqn, table: Table, indices: list[Array], probe: Array | None
     ) -> tuple[list[Array], Lookup]:
         array = self._placed(table)
-        (picked,) = _bind(eqn, [array, *indices])
+        (picked,) = _jaxprs.bind(eqn, [array, *indices])
         with eqn.ctx.manager:
             result = _cast(picked, table)
             lookup = describe(eqn, indices, result, table.index, array.shape)
@@ -114,7 +109,7 @@ class TableInterpreter:
         def whole(table: Table) -> Array:
             place = source_info_util.summarize(eqn.source_info) or "a line of JAX's"
             message = (
-                f"the table at {self.names[table.index]} is used whole, by {eqn.primitive.name} at "
+                f"the table at {self.names[table.index]} is used whole, by {_jaxprs.name(eqn)} at "
                 f"{place}, so its gradient is dense. Leave it out of `tables`, or compute on the "
                 "rows after looking them up, or use jax.lax.stop_gradient(table) there"
             )
@@ -124,14 +119,13 @@ class TableInterpreter:
         return [whole(x) if isinstance(x, Table) else x for x in values]
 
     def _checkpoint(self, eqn: JaxprEqn, args: list[Any], probes: Probes) -> tuple[Any, Found]:
-        run = functools.partial(self.run, eqn.params["jaxpr"])
-        prevent_cse = eqn.params["prevent_cse"] is not False
-        return jax.checkpoint(run, policy=eqn.params["policy"], prevent_cse=prevent_cse)(
-            args, probes
-        )
+        run, params = functools.partial(self.run, _jaxprs.body(eqn)), _jaxprs.params(eqn)
+        prevent_cse = params.get("prevent_cse") is not False
+        return jax.checkpoint(run, policy=params["policy"], prevent_cse=prevent_cse)(args, probes)
 
     def _scan(self, eqn: JaxprEqn, args: list[Any], probes: Probes) -> tuple[Any, Found]:
-        body = eqn.params["jaxpr"]
+        params = _jaxprs.params(eqn)
+        body = params["jaxpr"]
         carried = _count_unstacked(eqn.outvars, body.out_avals)
         fixed = _count_unstacked(eqn.invars, body.in_avals) - carried
         varying = self._whole(eqn, args[fixed:])
@@ -141,7 +135,7 @@ class TableInterpreter:
             outputs = self._whole(eqn, outputs)
             return outputs[:carried], (outputs[carried:], found)
 
-        options = {key: eqn.params[key] for key in ("length", "reverse", "unroll")}
+        options = {key: params[key] for key in ("length", "reverse", "unroll")}
         carry, (ys, found) = lax.scan(
             step, varying[:carried], (varying[carried:], probes), **options
         )
@@ -175,15 +169,6 @@ def _zeros(aval: Any) -> Array:
     # Inside `auto_axes`, an array's mesh is not the caller's.
     with jax.sharding.use_abstract_mesh(aval.sharding.mesh):
         return zeros_like_aval(aval)
-
-
-def _bind(eqn: JaxprEqn, args: Sequence[Any]) -> Sequence[Any]:
-    params: Any = eqn.primitive.get_bind_params(eqn.params)
-    # jax 0.8 passes the functions of a call apart from its parameters.
-    functions, params = params if isinstance(params, tuple) else ((), params)
-    with eqn.ctx.manager:
-        result = eqn.primitive.bind(*functions, *args, **params)
-    return result if eqn.primitive.multiple_results else [result]
 
 
 def _cast(x: Array, table: Table) -> Array:
