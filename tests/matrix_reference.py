@@ -42,17 +42,45 @@ def soap(w, grads, rates, eps, every=10, nesterov=True, longest=10_000, weight_d
     m, v = 0, np.zeros(w.shape)
     covariances, bases = [0, 0], [np.eye(n) for n in w.shape]
     for t, (g, lr) in enumerate(_with_rates(grads, rates), start=1):
+        is_due = t > 1 and (t <= 10 or t % every == 0)
         for axis, x in enumerate([g, g.conj().T]):
-            covariances[axis] = beta * covariances[axis] + (1 - beta) * x @ x.conj().T
-            if (t <= 10 or t % every == 0) and w.shape[axis] <= longest:
+            if is_due and w.shape[axis] <= longest:
                 s, q = covariances[axis], bases[axis]
                 order = np.argsort(-np.diag(q.conj().T @ s @ q).real, kind="stable")
                 bases[axis], v = np.linalg.qr(s @ q[:, order])[0], v.take(order, axis)
+            covariances[axis] = beta * covariances[axis] + (1 - beta) * x @ x.conj().T
         a, b = bases
+        if is_due:
+            v = np.maximum(v, abs(a.conj().T @ m @ b / (1 - b1**t)) ** 2 * (1 - b2**t))
         m = b1 * m + (1 - b1) * g
         v = b2 * v + (1 - b2) * abs(a.conj().T @ g @ b) ** 2
         ahead = b1 * m / (1 - b1 ** (t + 1)) + (1 - b1) * g / (1 - b1**t)
         mean = a.conj().T @ (ahead if nesterov else m / (1 - b1**t)) @ b
         step = a @ (mean / (np.sqrt(v / (1 - b2**t)) + eps)) @ b.conj().T
+        step *= min(1, 1.4 * step.size**0.5 / np.linalg.norm(step))
         w = (1 - lr * weight_decay) * w - lr * step
     return w
+
+
+def authors_soap(rate, b1=0.95, b2=0.95, eps=1e-8, every=10):
+    """SOAP as Vyas et al. (2024) give it, without decay: `step(w, g)` for one matrix."""
+    covariances, bases, m, v, t = [0, 0], None, 0, 0, 0
+
+    def step(w, g):
+        nonlocal bases, m, v, t
+        if bases is not None:
+            t, (a, b) = t + 1, bases
+            m, v = b1 * m + (1 - b1) * g, b2 * v + (1 - b2) * (a.T @ g @ b) ** 2
+            size = rate * np.sqrt(1 - b2**t) / (1 - b1**t)
+            w = w - size * a @ (a.T @ m @ b / (np.sqrt(v) + eps)) @ b.T
+        for axis, x in enumerate([g, g.T]):
+            covariances[axis] = b2 * covariances[axis] + (1 - b2) * x @ x.T
+        if bases is None:
+            bases = [np.linalg.eigh(s)[1][:, ::-1] for s in covariances]
+        elif t % every == 0:
+            for axis, (s, q) in enumerate(zip(covariances, bases, strict=True)):
+                order = np.argsort(-np.diag(q.T @ s @ q))
+                bases[axis], v = np.linalg.qr(s @ q[:, order])[0], v.take(order, axis)
+        return w
+
+    return step

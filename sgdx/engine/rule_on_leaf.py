@@ -1,6 +1,7 @@
 """A rule on one leaf: its step, its moments, and the point that it evaluates."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -63,6 +64,11 @@ def _limited(g: Array, rule: Rule, stored: Arrays) -> Array:
     )
     exponent = 1020 if is_double else 124
     limit = np.asarray(2.0 ** (exponent // 2 if "square" in kinds else exponent), real)
+    if rule.scope == "matrix":
+        # Such a rule sums squares along rows and columns, so the limit is on the whole norm.
+        largest = lax.stop_gradient(abs(g).max(initial=0))
+        room = limit / np.asarray(math.sqrt(max(g.size, 1)), real)
+        return g * (room / jnp.maximum(largest, room)).astype(g.dtype) + 0 * g
     if jnp.iscomplexobj(g):
         return lax.complex(*(lax.clamp(-limit, x, limit) for x in (g.real, g.imag))) + 0 * g
     return lax.clamp(-limit, g, limit) + 0 * g

@@ -1,6 +1,7 @@
 """The rules that treat a weight as a matrix. `g` has a row for each input."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -16,10 +17,12 @@ from sgdx.rules.orthogonal import (
     product,
     symmetric,
 )
-from sgdx.rules.rule import Decay, Rule, Shape
+from sgdx.rules.rule import Decay, Rule, Shape, sqrt, square
 
 # SOAP's bases start from the identity, so they are refreshed at each of its first steps.
 _SETTLING_STEPS = 10
+# The most that SOAP steps, in units of the rate. Adam goes further only when the gradients jump.
+_LARGEST_RMS = 1.4
 
 
 def muon(g: Array, s: Any, lr: Array, momentum: Decay, nesterov: bool) -> Array:
@@ -42,21 +45,26 @@ def soap(
     nesterov: bool,
     t: Array,
 ) -> Array:
+    # The bases never see the gradient that they rotate: they would fit it and nothing else.
+    is_due = (t <= _SETTLING_STEPS) | (t % refresh_every == 0)
+    refresh = functools.partial(_refreshed, s.L, s.R, b1.correction**2 / b2.correction)
+    s.A, s.B, s.m, s.v = lax.cond(is_due, refresh, lambda *old: old, s.A, s.B, s.m, s.v)
     s.L = _accumulated(s.L, g, shampoo_beta)
     s.R = _accumulated(s.R, adjoint(g), shampoo_beta)
-    is_due = (t <= _SETTLING_STEPS) | (t % refresh_every == 0)
-    s.A, s.B, s.m, s.v = lax.cond(
-        is_due, lambda *old: _refreshed(s.L, s.R, *old), lambda *old: old, s.A, s.B, s.m, s.v
-    )
-    step = (nadam if nesterov else adam)(_between(adjoint(s.A), g, s.B), s, lr, b1, b2, eps)
-    return _between(s.A, step, adjoint(s.B))
+    rotated = _between(adjoint(s.A), g, s.B)
+    u = (nadam if nesterov else adam)(rotated, s, jnp.ones_like(lr), b1, b2, eps)
+    u = u / jnp.maximum(1, sqrt(square(u).mean()) / _LARGEST_RMS)
+    return lr * _between(s.A, u, adjoint(s.B))
 
 
-def _refreshed(L: Array, R: Array, A: Array, B: Array, m: Array, v: Array) -> tuple[Array, ...]:
+def _refreshed(
+    L: Array, R: Array, debias: Array, A: Array, B: Array, m: Array, v: Array
+) -> tuple[Array, ...]:
     """New bases, with Adam's moments carried into them."""
     (new_A, rows), (new_B, columns) = _power_step(L, A), _power_step(R, B)
     m = _between(adjoint(new_A), _between(A, m, adjoint(B)), new_B)
-    return new_A, new_B, m, v[rows][:, columns]
+    # v is only reordered, so m may land where v is about 0. A mean square is at least the mean's.
+    return new_A, new_B, m, jnp.maximum(v[rows][:, columns], debias * square(m))
 
 
 def _power_step(covariance: Array, basis: Array) -> tuple[Array, Any]:

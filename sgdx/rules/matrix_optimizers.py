@@ -80,7 +80,7 @@ def soap(
 ) -> Link:
     """SOAP (Vyas et al., 2024): Adam in the eigenbases A and B of the averages of GGᵀ and GᵀG.
 
-    W ← W + A · adam(AᵀGB) · Bᵀ
+    W ← W + A · adam(AᵀGB) · Bᵀ, shortened if its root mean square is over 1.4 η
 
     Args:
         learning_rate: η for all the weights, on AdamW's scale.

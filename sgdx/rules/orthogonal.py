@@ -49,7 +49,17 @@ def orthonormal_columns(x: Array) -> Array:
 
     # On a CPU, batched decompositions wait for the thread pool from inside it, and can deadlock.
     in_turn = jax.custom_batching.sequential_vmap(q)
-    return (in_turn if jax.default_backend() == "cpu" else q)(lax.stop_gradient(x))
+    # XLA's own QR, which a TPU uses, squares the columns as they are, and may underflow.
+    columns = _by_largest(lax.stop_gradient(x), axis=0)
+    return (in_turn if jax.default_backend() == "cpu" else q)(columns)
+
+
+def _by_largest(x: Array, axis: int | None = None) -> Array:
+    """Scaled so that its largest element is about 1, and its squares neither over nor underflow."""
+    largest = lax.stop_gradient(abs(x).max(axis, keepdims=True, initial=0))
+    tiny = jnp.finfo(x.dtype).tiny
+    # XLA may multiply by the reciprocal, which must be a normal number too.
+    return x / jnp.clip(largest, tiny, 1 / tiny).astype(x.dtype)
 
 
 def orthogonalize(x: Array, coefficients: Coefficients) -> Array:
