@@ -1,4 +1,5 @@
 import contextlib
+import os
 from unittest import mock
 
 import jax
@@ -8,7 +9,6 @@ import optax
 
 import sgdx
 from sgdx.engine import link
-from sgdx.kernel import support
 from tests.reference import DEFAULTS
 
 RULES = list(DEFAULTS)
@@ -60,6 +60,6 @@ def repeat(opt, params, grads, steps, step=None):
 def through_xla():
     """As on a back end that has no native kernel."""
     link._compiled.cache_clear()
-    with mock.patch.object(support, "ffi_version", lambda: (99, 0)):
+    with mock.patch.dict(os.environ, SGDX_NATIVE_LOOP="0"):
         yield
     link._compiled.cache_clear()

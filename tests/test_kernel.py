@@ -1,28 +1,39 @@
 """The native loop beside the same jaxpr through XLA."""
 
+import itertools
 import os
+import pickle
+import platform
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
+from jax.experimental.compute_on import compute_on
+from jax.experimental.serialize_executable import serialize
+from jax.interpreters import mlir
 from numpy.testing import assert_allclose, assert_array_equal
 
 import sgdx
 from sgdx import ports
-from sgdx.kernel import support
+from sgdx.kernel import compiler, header, support
 from tests.common import RULES, make, normal, through_xla, via_update, wide
 
 pytestmark = [
     pytest.mark.usefixtures("on_a_cpu"),
+    # Not sgdx's own verdict, so that the tests fail if it turns the loop off where it should run.
     pytest.mark.skipif(
-        support.ffi_version() not in support._KNOWN_VERSIONS,
-        reason="this jaxlib has no native loop",
+        sys.platform not in ("linux", "darwin")
+        or platform.machine() not in ("x86_64", "aarch64", "arm64"),
+        reason="this platform has no native loop",
     ),
 ]
 
@@ -47,13 +58,36 @@ def with_extremes(rng, shape, dtype):
 
 
 def assert_agree(found, wanted):
-    """Fused multiply-adds may change a last bit, which now and then changes a rounding."""
+    """Fused multiply-adds may change a last bit, which now and then changes a rounding.
+
+    So one in 500 numbers of 8 or 16 bits may be the neighbour of the right one. No more may be.
+    """
     for x, y in zip(*map(jax.tree.leaves, (found, wanted)), strict=True):
         assert (x.shape, x.dtype) == (y.shape, y.dtype)
-        with np.errstate(invalid="ignore"):
-            close = np.isclose(wide(x), wide(y), rtol=1e-4, atol=1e-8, equal_nan=True)
-        assert (~close).sum() <= (0.002 * x.size + 1 if x.itemsize == 2 else 0.001 * x.size)
+        x, y = np.ravel(x), np.ravel(y)
         assert_array_equal(np.isnan(wide(x)), np.isnan(wide(y)))
+        if x.itemsize > 2 and jnp.issubdtype(x.dtype, jnp.floating):
+            assert_allclose(x, y, rtol=1e-4, atol=1e-8)
+            continue
+        differs = (x != y) & ~np.isnan(wide(x))
+        assert differs.sum() <= (x.size // 500 if x.itemsize <= 2 else 0)
+        first, second = (z[differs].view(f"i{x.itemsize}").astype(int) for z in (x, y))
+        assert (abs(first - second) == 1).all()
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype", "wrong"),
+    [
+        (1, "bfloat16", 1 + 2**-7),
+        (33, "float16", 2),
+        (2049, "bfloat16", 2),
+        (2049, "float32", 1.01),
+    ],
+)
+def test_one_wrong_element_is_a_disagreement(size, dtype, wrong):
+    x = jnp.ones(size, dtype)
+    with pytest.raises(AssertionError):
+        assert_agree(x.at[-1].set(wrong), x)
 
 
 @pytest.mark.parametrize("seed", range(len(RULES) + len(PORTS)))
@@ -97,6 +131,38 @@ def test_a_users_rule_reaches_it(dtype):
             assert_agree(found, opt.step(g, opt.init(w), w))
 
 
+def test_comparisons_of_extremes_are_as_in_xla():
+    def compare(g, s, lr):
+        x, y, z = s.x, s.y, s.z
+        s.x, s.y, s.z = lax.clamp(y, x, z), lax.max(x, y), lax.min(x, y)
+        s.a = lax.clamp(np.float32(np.nan), x, z)
+        s.b = lax.clamp(y, x, jnp.sqrt(-lr))
+        return g
+
+    opt = sgdx.from_rule(sgdx.Rule(compare, dict.fromkeys("xyzab", "signed")), 1.0)
+    values = itertools.product([np.nan, -np.inf, -1, 0, 2, np.inf], repeat=3)
+    x, y, z = jnp.array([*values], "float32").T
+    state, w = opt.init(jnp.zeros_like(x)), jnp.zeros_like(x)
+    state = state._replace(moments=state.moments | {"x": x, "y": y, "z": z})
+    assert native_calls(opt.step, w, state, w)
+    wanted = {"x": lax.clamp(y, x, z), "y": lax.max(x, y), "z": lax.min(x, y)}
+    wanted |= dict.fromkeys("ab", np.nan * x)
+    assert_agree(opt.step(w, state, w)[0].moments, wanted)
+
+
+def with_no_operands(g, s, lr):
+    zero = jax.extend.core.Primitive("zero")
+    zero.def_abstract_eval(lambda: jax.core.ShapedArray((), jnp.float32))
+    mlir.register_lowering(zero, mlir.lower_fun(lambda: jnp.float32(0), multiple_results=False))
+    return -lr * g + zero.bind()
+
+
+def through_a_mutable_array(g, s, lr):
+    total = jax.new_ref(jnp.float32(0))
+    total[...] = g.sum()
+    return -lr * g * total[...]
+
+
 @pytest.mark.parametrize(
     ("function", "wanted"),
     [
@@ -109,6 +175,12 @@ def test_a_users_rule_reaches_it(dtype):
             lambda g: -g * np.arange(9).reshape(3, 3),
         ),
         (lambda g, s, lr: lr * (7 // (0 * g).astype(int)).astype(g.dtype) * 0, lambda g: 0 * g),
+        (with_no_operands, lambda g: -g),
+        (
+            lambda g, s, lr: -lr * g * (lax.after_all(lax.create_token()), 1)[1] + 0 * g.T,
+            np.negative,
+        ),
+        (through_a_mutable_array, lambda g: -g * g.sum()),
     ],
 )
 def test_what_it_cannot_do_goes_through_xla(function, wanted):
@@ -167,6 +239,86 @@ def test_an_export_holds_no_native_call():
     assert_agree(exported.call(w), opt.step(w, opt.init(w), w)[1])
 
 
+@pytest.mark.parametrize("target", ["cpu", "cuda", "tpu"])
+def test_on_the_host_of_an_accelerator_xla_does_the_work(target):
+    opt, w = sgdx.adam(), normal(40, 0, "bfloat16")
+
+    def step(w):
+        return opt.step(w, opt.init(w), w)[1]
+
+    if jax.version.__version_info__ < (0, 11):
+        on_host = jax.jit(compute_on("device_host")(jax.jit(step)))
+    else:
+        space = jax.memory.Space.Device
+        on_host = jax.jit(compute_on(step, compute_type="device_host", out_memory_spaces=space))
+    text = on_host.trace(w).lower(lowering_platforms=(target,)).as_text()
+    assert ("custom_call @sgdx_" in text) == (target == "cpu")
+    if target == "cpu":
+        assert_agree(on_host(w), step(w))
+
+
+def step_by(constant):
+    """A step of a rule that has not been compiled before, and how many native calls it makes."""
+    opt, w = sgdx.from_rule(sgdx.Rule(lambda g, s, lr: lr * constant * g), 1.0), jnp.ones(40)
+    return opt.step(w, opt.init(w), w)[1][-1] - 1, native_calls(opt.step, w, opt.init(w), w)
+
+
+def edited_header(pattern, replacement):
+    text, count = re.subn(pattern, replacement, header.installed(), count=1)
+    assert count
+    return text
+
+
+@pytest.mark.parametrize(
+    ("pattern", "replacement"),
+    [
+        (r"(?<=#define XLA_FFI_API_MINOR )\d+", "99"),
+        (r"XLA_FFI_Attrs attrs;", r"\g<0> NewType added;"),
+        (r"struct XLA_FFI_State_Set_Args \{", r"\g<0> int64_t inserted;"),
+    ],
+)
+def test_a_jaxlib_that_keeps_the_layout_is_trusted(pattern, replacement):
+    assert header.mismatch(edited_header(pattern, replacement)) is None
+
+
+@pytest.mark.parametrize(
+    ("pattern", "replacement", "reason"),
+    [
+        (r"(?<=#define XLA_FFI_API_MAJOR )0", "1", "major version"),
+        (r"[\s\S]*", "", "has no xla/ffi/api/c_api.h"),
+        (r"void\*\* args;", r"\g<0> int added;", "CallFrame.rets.rets"),
+        (r"XLA_FFI_Args args;", r"NewType inserted; \g<0>", "CallFrame.args.args"),
+        (r"_XLA_FFI_API_STRUCT_FIELD\(XLA_FFI_State_Set\);", "", "Api.ThreadPool_Schedule"),
+        (r"int minor_version;", r"\g<0> int patch_version;", "Metadata.traits"),
+        (r"Extension_Metadata = 1", r"\g<0>0", "Extension_Metadata"),
+    ],
+)
+def test_a_jaxlib_that_changes_the_layout_is_not(pattern, replacement, reason):
+    assert reason in header.mismatch(edited_header(pattern, replacement))
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "value", "reason"),
+    [
+        (platform, "machine", lambda: "riscv64", "riscv64"),
+        (header, "installed", str, "c_api.h"),
+        (compiler, "_MOST_KERNELS", 0, "its limit for one process"),
+        (compiler, "_compiler", mock.Mock(side_effect=OSError("no memory")), "llvmlite.*no memory"),
+    ],
+)
+def test_the_user_is_told_once_if_it_cannot_run(owner, name, value, reason, monkeypatch):
+    monkeypatch.setattr(owner, name, value)
+    support.warn_once.cache_clear()
+    with pytest.warns(RuntimeWarning, match=reason) as caught:
+        assert [step_by(1234.5), step_by(1235.5)] == [(1234.5, 0), (1235.5, 0)]
+    assert len(caught) == 1
+    compiler.target.cache_clear()
+
+
+def test_each_of_many_kernels_keeps_its_own_code():
+    assert [step_by(x) for x in (77.0, 78.0, 77.0)] == [(77, 1), (78, 1), (77, 1)]
+
+
 def test_calls_from_several_threads():
     w, cpu = normal(2**18), jax.devices("cpu")[0]
 
@@ -199,16 +351,35 @@ print(sum(hits), w.tolist() == [0.5] * 100, "llvmlite" in sys.modules)
 """
 
 
+def in_a_new_process(script, *arguments, **variables):
+    root = str(Path(sgdx.__file__).parent.parent)
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": root} | variables
+    command = [sys.executable, "-c", script, *arguments]
+    return subprocess.check_output(command, env=environment, text=True)
+
+
 def test_the_persistent_cache_serves_another_process(tmp_path):
     """The second process makes another kernel first, so a name by number would be wrong."""
-    environment = os.environ | {
-        "JAX_PLATFORMS": "cpu",
+    variables = {
         "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-        "PYTHONPATH": str(Path(sgdx.__file__).parent.parent),
     }
-    outputs = [
-        subprocess.check_output([sys.executable, "-c", CACHED, turn], env=environment, text=True)
-        for turn in ("first", "second")
-    ]
+    outputs = [in_a_new_process(CACHED, turn, **variables) for turn in ("first", "second")]
     assert outputs == ["0 True True\n", "1 True True\n"]
+
+
+LOAD = """
+import pickle, sys, jax, numpy as np
+from jax.experimental.serialize_executable import deserialize_and_load
+with open(sys.argv[1], "rb") as file:
+    step = deserialize_and_load(*pickle.load(file), execution_devices=jax.devices()[:1])
+print(step(np.ones(100, "float32")).tolist() == [0.5] * 100, "sgdx" in sys.modules)
+"""
+
+
+def test_an_executable_made_with_the_switch_off_loads_in_another_process(tmp_path):
+    opt, path = sgdx.momentum(0.5), tmp_path / "step"
+    with through_xla():
+        step = jax.jit(lambda w: opt.step(w, opt.init(w), w)[1]).lower(jnp.ones(100)).compile()
+    path.write_bytes(pickle.dumps(serialize(step)))
+    assert in_a_new_process(LOAD, str(path)) == "True False\n"

@@ -3,30 +3,48 @@
 import ctypes
 import functools
 import hashlib
+import logging
 import threading
 
 import jax
 import numpy as np
 from llvmlite import binding as llvm
 
-from sgdx.kernel import loop
+from sgdx.kernel import loop, support
 from sgdx.kernel.instructions import UnknownOperation
 from sgdx.kernel.plan import Kernel
 
+# XLA cannot unregister a handler, so machine code is never freed, and its amount needs a limit.
+_MOST_KERNELS = 2048
+_registered: set[str] = set()
 _lock = threading.Lock()
 
 
 @functools.lru_cache(maxsize=256)
 def target(kernel: Kernel) -> str | None:
-    """The name under which XLA can call the kernel; None if it has an unknown operation."""
+    """The name under which XLA can call the kernel; None if XLA has to do the work itself."""
     try:
         code = str(loop.module(kernel))
-    except UnknownOperation:
+    except UnknownOperation as error:
+        logging.getLogger("sgdx").info("A step runs through XLA: the native loop lacks %s", error)
         return None
+    # Named by content, so that the persistent compilation cache finds the same code again.
+    name = f"sgdx_{hashlib.sha256(code.encode()).hexdigest()[:24]}"
     with _lock:
-        has_halves = any(op.dtype == np.float16 for op in kernel.program.ops)
-        # Without F16C, LLVM would call helpers that this process may not have.
-        return None if has_halves and "-f16c" in _features() else _register(code)
+        if name in _registered:
+            return name
+        if len(_registered) >= _MOST_KERNELS:
+            support.warn_once(
+                f"it has compiled {_MOST_KERNELS} different rules, its limit for one process. Give "
+                "a number that varies to from_rule as a setting, and not as a constant in the rule"
+            )
+        elif any(op.dtype == np.float16 for op in kernel.program.ops) and "-f16c" in _features():
+            # LLVM would call helpers that this process may not have.
+            support.warn_once("this processor has no instructions for float16")
+        else:
+            _register(name, code)
+            return name
+    return None
 
 
 @functools.cache
@@ -37,22 +55,32 @@ def _features() -> str:
 
 
 @functools.cache
-def _register(code: str) -> str:
+def _compiler() -> tuple[llvm.TargetMachine, llvm.ExecutionEngine]:
+    """Shared by all kernels, since each pair keeps about a megabyte. The engine owns their code."""
     features = _features()
+    llvm.check_jit_execution()
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
         cpu=llvm.get_host_cpu_name(), features=features, opt=2, jit=True
     )
-    module = llvm.parse_assembly(code)
-    module.triple, module.data_layout = llvm.get_process_triple(), str(machine.target_data)
-    module.verify()
-    passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1))
-    passes.getModulePassManager().run(module, passes)
-    engine = llvm.create_mcjit_compiler(module, machine)
+    return machine, llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+
+
+def _register(name: str, code: str) -> None:
+    machine, engine = _compiler()
+    # A context keeps every constant that it has seen, so each kernel has one of its own.
+    with llvm.create_context() as context, llvm.parse_assembly(code, context) as module:
+        module.triple, module.data_layout = llvm.get_process_triple(), str(machine.target_data)
+        # The engine has one namespace for all kernels.
+        for function in module.functions:
+            if not function.is_declaration:
+                function.name = f"{name}_{function.name}"
+        module.verify()
+        passes = llvm.create_pass_builder(
+            machine, llvm.create_pipeline_tuning_options(speed_level=1)
+        )
+        passes.getModulePassManager().run(module, passes)
+        engine.add_object_file(llvm.ObjectFileRef.from_data(machine.emit_object(module)))
     engine.finalize_object()
-    handler = ctypes.CFUNCTYPE(None)(engine.get_function_address("handler"))
-    # Never freed: XLA may still be running the code while Python shuts down.
-    engine.detach()
-    # Named by content, so that the persistent compilation cache finds the same code again.
-    name = f"sgdx_{hashlib.sha256(code.encode()).hexdigest()[:24]}"
+    handler = ctypes.CFUNCTYPE(None)(engine.get_function_address(f"{name}_handler"))
     jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
-    return name
+    _registered.add(name)

@@ -1,33 +1,33 @@
-"""XLA's foreign function interface: the handler that it calls, and its thread pool.
-
-Offsets count 8-byte words into the structs of jaxlib's include/xla/ffi/api/c_api.h.
-"""
+"""XLA's foreign function interface: the handler that it calls, and its thread pool."""
 
 from typing import Any
 
 from llvmlite import ir
 
-from sgdx.kernel import support
+from sgdx.kernel import header
 from sgdx.kernel.instructions import external
 from sgdx.kernel.memory import WORD, Builder
 from sgdx.kernel.plan import PLAN, Header
 
-# XLA_FFI_CallFrame, XLA_FFI_Buffer, XLA_FFI_Metadata_Extension and XLA_FFI_Api.
-_EXTENSION, _API, _CONTEXT, _OPERANDS, _RESULTS = 1, 2, 3, 9, 14
-_DATA = 3
-_EXTENSION_TYPE, _METADATA, _IS_METADATA = 1, 3, 1
-_DESTROY_ERROR, _SCHEDULE, _COUNT_THREADS = 8, 17, 18
 # A job, which the threads share. It is on the heap, since a thread may start after the call ends.
 _FRAME, _TASKS, _TAKEN, _DONE, _HOLDERS = range(5)
 _INT32 = ir.IntType(32)
 
 
 def operand(b: Builder, frame: ir.Value, place: Any) -> ir.Value:
-    return b.word(b.word(b.word(frame, _OPERANDS), place), _DATA)
+    return _read(b, b.word(_read(b, frame, "CallFrame.args.args"), place), "Buffer.data")
 
 
 def result(b: Builder, frame: ir.Value, place: Any) -> ir.Value:
-    return b.word(b.word(b.word(frame, _RESULTS), place), _DATA)
+    return _read(b, b.word(_read(b, frame, "CallFrame.rets.rets"), place), "Buffer.data")
+
+
+def _address(b: Builder, struct: ir.Value, field: str) -> ir.Value:
+    return b.add(struct, WORD(header.OFFSETS[field]))
+
+
+def _read(b: Builder, struct: ir.Value, field: str, kind: ir.Type = WORD) -> ir.Value:
+    return b.get(_address(b, struct, field), kind)
 
 
 def add_handler(module: ir.Module, task: ir.Function) -> None:
@@ -37,21 +37,23 @@ def add_handler(module: ir.Module, task: ir.Function) -> None:
     b = Builder.of(module, "handler", 1)
     (frame,) = b.function.args
     _answer_metadata_query(b, frame)
-    header = Header(*(b.word(operand(b, frame, PLAN), i) for i in range(len(Header._fields))))
-    tasks = b.mul(header.pieces, header.runs)
-    with b.when(header.threads, ">", 1):
-        pool = b.variable(WORD(0))
-        _call_api(b, frame, _COUNT_THREADS, b.word(frame, _CONTEXT), b.ptrtoint(pool, WORD))
+    sizes = Header(*(b.word(operand(b, frame, PLAN), i) for i in range(len(Header._fields))))
+    tasks = b.mul(sizes.pieces, sizes.runs)
+    with b.when(sizes.threads, ">", 1):
+        pool, context = b.variable(WORD(0)), _read(b, frame, "CallFrame.ctx")
+        _call_api(
+            b, frame, "ThreadPool_NumThreads", ctx=context, num_threads=b.ptrtoint(pool, WORD)
+        )
         threads = b.load(pool)
-        threads = b.select(b.icmp_unsigned("<", threads, header.threads), threads, header.threads)
+        threads = b.select(b.icmp_unsigned("<", threads, sizes.threads), threads, sizes.threads)
         job = external(b, "malloc", WORD, WORD(8 * 5))
         with b.when(job, "!=", 0):
             for field, value in enumerate([frame, tasks, WORD(0), WORD(0), WORD(1)]):
                 b.put(b.offset(job, field), value)
             with b.counting(b.variable(WORD(1)), threads):
                 _add(b, job, _HOLDERS, 1)
-                arguments = b.word(frame, _CONTEXT), b.ptrtoint(helper, WORD), job
-                with b.when(_call_api(b, frame, _SCHEDULE, *arguments), "!=", 0):
+                arguments = {"ctx": context, "task": b.ptrtoint(helper, WORD), "data": job}
+                with b.when(_call_api(b, frame, "ThreadPool_Schedule", **arguments), "!=", 0):
                     _add(b, job, _HOLDERS, -1)
             # This thread works too, and then waits only for tasks that are under way. So a busy
             # pool delays nothing, and cannot deadlock.
@@ -70,14 +72,15 @@ def add_handler(module: ir.Module, task: ir.Function) -> None:
 
 def _answer_metadata_query(b: Builder, frame: ir.Value) -> None:
     """XLA asks a new handler for the version of the interface that it was written to."""
-    extension = b.word(frame, _EXTENSION)
+    extension = _read(b, frame, "CallFrame.extension_start")
     with b.when(extension, "!=", 0):
-        kind = b.get(b.offset(extension, _EXTENSION_TYPE), _INT32)
-        with b.when(kind, "==", _IS_METADATA):
-            version = b.offset(b.word(extension, _METADATA), 3)
-            traits = 0
-            for place, value in enumerate([*support.ffi_version(), traits]):
-                b.put(b.offset(version, place, 4), _INT32(value))
+        kind = _read(b, extension, "Metadata_Extension.extension_base.type", _INT32)
+        with b.when(kind, "==", header.METADATA_QUERY):
+            metadata = _read(b, extension, "Metadata_Extension.metadata")
+            major, minor = header.version(header.installed())
+            b.put(_address(b, metadata, "Metadata.api_version.major_version"), _INT32(major))
+            b.put(_address(b, metadata, "Metadata.api_version.minor_version"), _INT32(minor))
+            b.put(_address(b, metadata, "Metadata.traits"), _INT32(0))
             b.ret(WORD(0))
 
 
@@ -110,15 +113,17 @@ def _let_go(b: Builder, job: ir.Value) -> None:
         external(b, "free", ir.VoidType(), job)
 
 
-def _call_api(b: Builder, frame: ir.Value, function: int, *fields: ir.Value) -> ir.Value:
+def _call_api(b: Builder, frame: ir.Value, function: str, **fields: ir.Value) -> ir.Value:
     """Call one of XLA's functions with its struct of arguments; not zero if it failed."""
-    words = [WORD(8 * (len(fields) + 2)), WORD(0), *fields]
-    struct = b.ptrtoint(b.variable(ir.ArrayType(WORD, len(words))(None)), WORD)
-    for place, word in enumerate(words):
-        b.put(b.offset(struct, place), word)
-    address = b.word(b.word(frame, _API), function)
+    # Every such struct starts with its size and a null pointer to extensions.
+    words = 2 + len(fields)
+    struct = b.ptrtoint(b.variable(ir.ArrayType(WORD, words)(None)), WORD)
+    b.put(struct, WORD(8 * words))
+    for name, value in fields.items():
+        b.put(_address(b, struct, f"{function}_Args.{name}"), value)
+    address = _read(b, _read(b, frame, "CallFrame.api"), f"Api.{function}")
     error = b.call(b.pointer(address, ir.FunctionType(WORD, [WORD])), [struct])
-    if function != _DESTROY_ERROR:
+    if function != "Error_Destroy":
         with b.when(error, "!=", 0):
-            _call_api(b, frame, _DESTROY_ERROR, error)
+            _call_api(b, frame, "Error_Destroy", error=error)
     return error

@@ -81,6 +81,8 @@ class Instructions:
         """The value of `op`, given the ops of its operands and their values."""
         if op.name == "constant":
             return self.constant(np.frombuffer(op.detail, op.dtype)[0], op.dtype)
+        if not sources:
+            raise UnknownOperation(op)
         b, values = self.builder, [self.splat(x) for x in values]
         dtype = sources[-1].dtype
         if op.name == "convert_element_type":
@@ -109,8 +111,9 @@ class Instructions:
             return external(b, f"llvm.{name}.{vector}f{8 * dtype.itemsize}", x.type, x)
 
         def pick(test: str, first: ir.Value, second: ir.Value) -> ir.Value:
-            """`first` if it passes the test against `second`, and `second` if either is NaN."""
-            return b.select(b.fcmp_ordered(test, first, second), first, second)
+            """`first` if it passes the test against `second`, and NaN if either is NaN."""
+            chosen = b.select(b.fcmp_ordered(test, first, second), first, second)
+            return b.select(b.fcmp_unordered("uno", first, first), first, chosen)
 
         if name in ("add", "sub", "mul", "div"):
             return getattr(b, f"f{name}")(*values, flags=("contract",))
@@ -122,8 +125,7 @@ class Instructions:
         if name in LIBM and op.is_uniform:
             return external(b, name + "f" * (dtype == FLOAT32), x.type, *values)
         if name in ("max", "min"):
-            chosen = pick(">" if name == "max" else "<", *values)
-            return b.select(b.fcmp_unordered("uno", x, x), x, chosen)
+            return pick(">" if name == "max" else "<", *values)
         if name in ("integer_pow", "square"):
             power, product = 2 if name == "square" else op.detail, number(1)
             for digit in f"{abs(power):b}":

@@ -69,10 +69,14 @@ def _vmap(operands: Sequence[Any], axes: Sequence[Any], runs: Shape, **params: A
 
 
 def _natively(*operands: Array, spec: Pass, bodies: Sequence[Body], runs: Shape) -> list[Array]:
-    # Here, so that LLVM is loaded only where it is used.
-    from sgdx.kernel.calls import native_calls
+    try:
+        # Here, so that LLVM is loaded only where it is used.
+        from sgdx.kernel.calls import native_calls
 
-    found = native_calls(spec, bodies, runs, operands)
+        found = native_calls(spec, bodies, runs, operands)
+    except (ImportError, OSError) as error:
+        support.warn_once(f"llvmlite does not work here ({error})")
+        found = None
     return _portable(*operands, spec=spec, bodies=bodies, runs=runs) if found is None else found
 
 

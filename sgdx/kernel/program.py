@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax.extend.core import Literal
 
@@ -92,12 +93,18 @@ class _Reader:
         is_uniform = all(self.ops[i].is_uniform for i in operands)
         if name in _COPIES or (name in _RESHAPES and is_uniform):
             return [operands[0]]
+        if not all(hasattr(aval, "dtype") for aval in avals):
+            # A token orders effects, and has no value.
+            return [self.add(Op("mixing", (), None, False)) for _ in avals]
         if is_uniform:
-            is_known = name in _ELEMENTWISE or all(
-                var.aval.shape == () for var in (*eqn.invars, *eqn.outvars)
-            )
+            shapes = [getattr(var.aval, "shape", None) for var in (*eqn.invars, *eqn.outvars)]
+            is_known = name in _ELEMENTWISE or all(shape == () for shape in shapes)
         else:
             is_known = name in _ELEMENTWISE and avals[0].shape == self.shape
+        for var, place in zip(eqn.invars, operands, strict=True):
+            # The equation may write to a mutable array, which later reads would then show.
+            if not is_known and isinstance(var.aval, jax.ref.AbstractRef):
+                self.ops[place] = Op("mixing", (), None, False)
         name, is_uniform = (name, is_uniform) if is_known else ("mixing", False)
         return [
             self.add(Op(name, operands, x.dtype, is_uniform, eqn.params.get("y"))) for x in avals

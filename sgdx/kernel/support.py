@@ -1,25 +1,20 @@
 """Where the native loop can run. It imports no LLVM, so that other back ends never load it."""
 
 import functools
+import os
 import platform
-import re
 import sys
+import warnings
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
 
-# The versions of XLA's FFI whose structs are known to be laid out as ffi.py says.
-_KNOWN_VERSIONS = {(0, minor) for minor in range(2, 7)}
-_MACHINES = ("x86_64", "aarch64", "arm64")
+from sgdx.kernel import header
 
-
-@functools.cache
-def ffi_version() -> tuple[int, ...]:
-    header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h")
-    text = header.read_text("utf-8") if header.exists() else ""
-    return tuple(map(int, re.findall(r"^#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", text, re.M)))
+# The environment variable that leaves the native loop out if it is 0.
+SWITCH = "SGDX_NATIVE_LOOP"
+_SYSTEMS, _MACHINES = ("linux", "darwin"), ("x86_64", "aarch64", "arm64")
 
 
 def copies_weights(gradients: Sequence[Any]) -> bool:
@@ -32,11 +27,30 @@ def copies_weights(gradients: Sequence[Any]) -> bool:
 
 
 def is_supported(module: Any) -> bool:
-    """Whether the MLIR module being built is for one CPU device of this process."""
-    return (
-        not module.lowering_parameters.for_export
+    """Whether the MLIR module being built may call the native loop."""
+    # Under `compute_on("device_host")`, a module for a GPU is lowered by the CPU's rules too.
+    is_for_one_cpu = (
+        tuple(module.platforms) == ("cpu",)
+        and not module.lowering_parameters.for_export
         and getattr(module.axis_context, "num_devices", None) == 1
-        and sys.platform in ("linux", "darwin")
-        and platform.machine() in _MACHINES
-        and ffi_version() in _KNOWN_VERSIONS
+    )
+    if not is_for_one_cpu or os.environ.get(SWITCH) == "0":
+        return False
+    if sys.platform not in _SYSTEMS or platform.machine() not in _MACHINES:
+        reason = f"it has not been written for {sys.platform} on {platform.machine()}"
+    else:
+        reason = header.mismatch(header.installed()) or ""
+    if reason:
+        warn_once(reason)
+    return not reason
+
+
+@functools.cache
+def warn_once(reason: str) -> None:
+    """Tell the user that a step which should have run in the native loop will not."""
+    warnings.warn(
+        f"sgdx cannot use its native CPU loop: {reason}. Steps run through XLA, which can be "
+        f"several times slower. Set {SWITCH}=0 to choose XLA and hide this warning",
+        RuntimeWarning,
+        stacklevel=1,
     )
