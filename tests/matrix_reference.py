@@ -16,7 +16,7 @@ POLAR_EXPRESS = np.array(
 def polar_express(x):
     """The iteration as what it does to each singular value."""
     u, sigma, vh = np.linalg.svd(x, full_matrices=False)
-    sigma = sigma / (1.01 * np.sqrt(np.sum(sigma**2)) + 1e-7)
+    sigma = sigma / (1.01 * np.sqrt(np.sum(sigma**2)))
     for a, b, c in POLAR_EXPRESS:
         sigma = a * sigma + b * sigma**3 + c * sigma**5
     return (u * sigma) @ vh

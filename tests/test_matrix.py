@@ -58,8 +58,8 @@ def test_each_weight_of_a_model_follows_its_reference(rule):
     views += [("stack", lambda x: x[:, 0].T), ("stack", lambda x: x[:, 1].T), ("tall", lambda x: x)]
     for name, view in views:
         assert_close(view(found[name]), expected(name, view), 2e-4)
-    adamw = optax.adamw(0.1, 0.9, 0.99, EPS if rule == "soap" else 1e-8, weight_decay=0.1)
-    assert_close(found["bias"], run(adamw, w["bias"], g["bias"])[1])
+    adam = optax.adam(0.1, 0.9, 0.99, EPS if rule == "soap" else 1e-8)
+    assert_close(found["bias"], run(adam, w["bias"], g["bias"])[1])
     assert (state.count, state.learning_rate) == (23, np.float32(0.1))
 
 
@@ -165,6 +165,28 @@ def test_zero_and_missing_gradients_leave_the_weights(rule):
     w, opt = model(), OURS[rule](0.1, weight_decay=None)
     zeros = jax.tree.map(jnp.zeros_like, w)
     assert_close(opt.step(zeros | {"a": None}, opt.init(w), w)[1], w, 0)
+
+
+@both
+@pytest.mark.parametrize("mask", [None, True])
+def test_gains_and_biases_decay_only_if_asked(rule, mask):
+    shapes = {"kernel": (2, 4, 4), "bias": (2, 4), "scale": (2, 4)}
+    w = {"layers": {k: jnp.ones(x) for k, x in shapes.items()}, "embedding": jnp.ones((6, 4))}
+    opt = OURS[rule](0.5, mask=mask, plan={"*/scale": "adamw"})
+    found = opt.step(jax.tree.map(jnp.zeros_like, w), opt.init(w), w)[1]
+    vector = 0.95 if mask else 1
+    expected = {"layers": {"kernel": 0.95, "bias": vector, "scale": vector}, "embedding": 0.95}
+    assert_close(found, expected)
+
+
+@pytest.mark.parametrize(
+    ("setting", "used"), [(None, "HIGH"), ("bfloat16", "HIGH"), ("highest", "HIGHEST")]
+)
+def test_a_finer_precision_of_products_is_honoured(setting, used):
+    w, opt = model(), sgdx.soap(0.1)
+    with jax.default_matmul_precision(setting):
+        text = jax.jit(opt.step).lower(w, opt.init(w), w).as_text()
+    assert {*re.findall(r"precision = \[(\w+)", text)} == {used}
 
 
 def test_an_equinox_model_learns_under_injected_hyperparameters():

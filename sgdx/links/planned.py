@@ -13,7 +13,7 @@ from sgdx.engine.link import Finish, Link
 from sgdx.engine.optimizer import Direction
 from sgdx.links.foreign import as_link
 from sgdx.links.groups import Groups, Partition
-from sgdx.rules.plan import Matrix, Overrides, Treatment, check_overrides, entries
+from sgdx.rules.plan import Matrix, Overrides, Treatment, check_overrides, entries, vectors
 
 
 class Overridden(NamedTuple):
@@ -68,6 +68,17 @@ class Planned(Partition):
 
     def _typed(self, state: optax.PartitionState) -> optax.PartitionState:
         return PlannedState(*state) if "matrices" in state.inner_states else state
+
+
+class PlannedDecay(Planned):
+    """`Planned`, in which the optimizer of the other weights does not decay gains and biases."""
+
+    def _groups(self, tree: PyTree) -> Iterator[tuple[Hashable, Link, PyTree]]:
+        matrices, (name, others, kept) = super()._groups(tree)
+        assert isinstance(others, Direction)
+        # From the whole tree, since a weight's neighbours tell whether it is a stack of vectors.
+        decays = jax.tree.unflatten(jax.tree.structure(tree), [not x for x in vectors(tree)])
+        yield from (matrices, (name, others.changed(mask=lambda _: decays), kept))
 
 
 def by_plan(matrices: Link, others: Any, plan: Overrides | None = None) -> Link:

@@ -12,6 +12,7 @@ from sgdx.rules.arithmetic import adam, nadam
 from sgdx.rules.orthogonal import (
     POLAR_EXPRESS,
     adjoint,
+    normalized,
     orthogonalize,
     orthonormal_columns,
     product,
@@ -28,7 +29,7 @@ _LARGEST_RMS = 1.4
 def muon(g: Array, s: Any, lr: Array, momentum: Decay, nesterov: bool) -> Array:
     s.m = momentum.average(s.m, g)
     x = momentum.average(s.m, g) if nesterov else s.m
-    x = orthogonalize(x / (1.01 * jnp.linalg.norm(x) + 1e-7), POLAR_EXPRESS)
+    x = orthogonalize(normalized(x) / 1.01, POLAR_EXPRESS)
     # The elements then have a root mean square of 0.2, as is typical of AdamW's.
     return -lr * 0.2 * math.sqrt(max(g.shape)) * x
 

@@ -6,7 +6,7 @@ from sgdx import _checks
 from sgdx._trees import PyTree
 from sgdx.engine.link import Link
 from sgdx.engine.scalars import Hyperparameter
-from sgdx.links.planned import by_plan
+from sgdx.links.planned import PlannedDecay, by_plan
 from sgdx.rules import arithmetic, matrix
 from sgdx.rules.factory import LearningRate, from_rule
 from sgdx.rules.plan import Overrides
@@ -42,7 +42,7 @@ def muon(
         adam_eps: their ε.
         plan: overrides of `sgdx.plan`, which says which weights are matrices.
         weight_decay: λ; adds −ηλW to each step.
-        mask: which weights decay. It, `multipliers` and `state_precision` are as for `from_rule`.
+        mask: which weights decay, as for `from_rule`; by default all but gains and biases.
         multipliers: a factor on η for each weight.
         state_precision: how the moments are stored.
 
@@ -55,11 +55,12 @@ def muon(
     """
     _checks.check_hyperparameters(_checks.DECAY, adam_b1=adam_b1, adam_b2=adam_b2)
     shared = learning_rate, weight_decay, mask, multipliers, state_precision
-    return by_plan(
+    both = by_plan(
         from_rule(matrix.MUON, *shared, momentum=momentum, nesterov=bool(nesterov)),
         from_rule(arithmetic.ADAM, *shared, b1=adam_b1, b2=adam_b2, eps=adam_eps),
         plan,
     )
+    return PlannedDecay(both.settings) if mask is None else both
 
 
 def soap(
@@ -93,7 +94,7 @@ def soap(
         longest_side: a longer side of a matrix is not rotated. None stands for 10,000.
         plan: overrides of `sgdx.plan`, which says which weights are matrices.
         weight_decay: λ; adds −ηλW to each step.
-        mask: which weights decay. It, `multipliers` and `state_precision` are as for `from_rule`.
+        mask: which weights decay, as for `from_rule`; by default all but gains and biases.
         multipliers: a factor on η for each weight.
         state_precision: how Adam's moments are stored. The averages and bases keep 32 bits.
 
@@ -122,4 +123,5 @@ def soap(
         refresh_every=refresh_every,
         nesterov=bool(nesterov),
     )
-    return by_plan(rotated, from_rule(arithmetic.ADAM, *shared, b1=b1, b2=b2, eps=eps), plan)
+    both = by_plan(rotated, from_rule(arithmetic.ADAM, *shared, b1=b1, b2=b2, eps=eps), plan)
+    return PlannedDecay(both.settings) if mask is None else both

@@ -4,13 +4,12 @@ import dataclasses
 import math
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from sgdx import _checks
 from sgdx.rules.arithmetic import look_ahead
-from sgdx.rules.orthogonal import orthogonalize
+from sgdx.rules.orthogonal import normalized, orthogonalize
 from sgdx.rules.rule import Decay, Rule
 
 
@@ -35,10 +34,10 @@ class Muon:
         s.m = beta.average(s.m, g)
         if self.is_torch:
             x = beta.average(s.m, g) if nesterov else s.m
-            x /= jnp.maximum(jnp.linalg.norm(x), eps)
+            x = normalized(x, floor=eps)
         else:
             x = look_ahead(g, s.m, beta) if nesterov else beta.debias(s.m)
-            x /= jnp.linalg.norm(x) + eps
+            x = normalized(x, eps=eps)
         if repeats is None:
             x = orthogonalize(x, self.coefficients)
         else:

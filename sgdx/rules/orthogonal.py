@@ -7,6 +7,9 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
+
+from sgdx.rules.rule import sqrt, square
 
 # (a, b, c) for each step of X ← aX + b(XXᵀ)X + c(XXᵀ)²X.
 Coefficients: TypeAlias = Sequence[Sequence[Any]]
@@ -21,11 +24,15 @@ POLAR_EXPRESS = (
 )
 # Below this many rows, saving a quarter of a symmetric product costs more than it gains.
 _HALVE_FROM = 256
+# The values of `jax_default_matmul_precision` that are finer than these rules need.
+_ABOVE_HIGH = {"highest", "float32", "F32_F32_F32", "F64_F64_F64", "TF32_TF32_F32_X3"}
+_ABOVE_HIGH |= {"BF16_BF16_F32_X6", "BF16_BF16_F32_X9"}
 
 
 def product(*matrices: Array) -> Array:
     """From left to right. A TPU's default precision is bfloat16, too coarse for these rules."""
-    return functools.reduce(functools.partial(jnp.matmul, precision="high"), matrices)
+    precision = None if jax.config.jax_default_matmul_precision in _ABOVE_HIGH else "high"
+    return functools.reduce(functools.partial(jnp.matmul, precision=precision), matrices)
 
 
 def adjoint(x: Array) -> Array:
@@ -50,16 +57,23 @@ def orthonormal_columns(x: Array) -> Array:
     # On a CPU, batched decompositions wait for the thread pool from inside it, and can deadlock.
     in_turn = jax.custom_batching.sequential_vmap(q)
     # XLA's own QR, which a TPU uses, squares the columns as they are, and may underflow.
-    columns = _by_largest(lax.stop_gradient(x), axis=0)
+    columns = lax.stop_gradient(x / _largest(x, axis=0))
     return (in_turn if jax.default_backend() == "cpu" else q)(columns)
 
 
-def _by_largest(x: Array, axis: int | None = None) -> Array:
-    """Scaled so that its largest element is about 1, and its squares neither over nor underflow."""
-    largest = lax.stop_gradient(abs(x).max(axis, keepdims=True, initial=0))
-    tiny = jnp.finfo(x.dtype).tiny
+def normalized(x: Array, floor: ArrayLike = 0.0, eps: ArrayLike = 0.0) -> Array:
+    """x / (max(‖x‖, floor) + eps), for x of any size. Zeros stay zeros."""
+    unit = _largest(x)
+    x = x / unit
+    norm = jnp.maximum(sqrt(square(x).sum()), floor / unit.real) + eps / unit.real
+    return x / jnp.where(norm == 0, 1, norm)
+
+
+def _largest(x: Array, axis: int | None = None) -> Array:
+    """A divisor after which the squares of x neither overflow nor underflow."""
+    largest, tiny = abs(x).max(axis, keepdims=True, initial=0), jnp.finfo(x.dtype).tiny
     # XLA may multiply by the reciprocal, which must be a normal number too.
-    return x / jnp.clip(largest, tiny, 1 / tiny).astype(x.dtype)
+    return lax.stop_gradient(jnp.clip(largest, tiny, 1 / tiny)).astype(x.dtype)
 
 
 def orthogonalize(x: Array, coefficients: Coefficients) -> Array:

@@ -144,6 +144,12 @@ def entries(params: Any, overrides: Overrides | None) -> list[tuple[str, Entry |
     return [(name, entry(path, name)) for path, name in zip(model.paths, names, strict=True)]
 
 
+def vectors(params: Any) -> list[bool]:
+    """For each leaf in order, whether it is a gain, a bias or another vector."""
+    model = _Model(params)
+    return [path in model.shapes and model.is_vector(path) for path in model.paths]
+
+
 def check_overrides(overrides: Overrides | None) -> None:
     if overrides is not None and not (
         isinstance(overrides, Mapping)
@@ -202,7 +208,7 @@ class _Model:
     def read(self, path: Path) -> tuple[Treatment, str]:
         shape = self.shapes[path]
         stack = self.stack(path)
-        if sum(size > 1 for size in shape[stack:]) < 2 or self.is_named_vector(path):
+        if self.is_vector(path):
             return "adamw", "vector"
         if self.is_table(path):
             return "adamw", "embedding"
@@ -210,6 +216,10 @@ class _Model:
             return "adamw", "head"
         matrix, role = self.read_kernel(path, stack)
         return ("adamw", "vector") if 1 in matrix.shape(shape)[1:] else (matrix, role)
+
+    def is_vector(self, path: Path) -> bool:
+        long_axes = sum(size > 1 for size in self.shapes[path][self.stack(path) :])
+        return long_axes < 2 or self.is_named_vector(path)
 
     def label(self, path: Path) -> list[str]:
         """The words, but for numbers, that name a leaf. A kernel is named by its layer."""
