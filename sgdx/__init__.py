@@ -5,6 +5,7 @@ from sgdx.engine.link import Link
 from sgdx.engine.optimizer import Direction, Optimizer
 from sgdx.engine.rows import gather_rows
 from sgdx.links.accumulation import MultiSteps
+from sgdx.links.applying import apply_updates
 from sgdx.links.averaging import average_weights
 from sgdx.links.chain import chain
 from sgdx.links.clipping import clip_by_global_norm
@@ -73,6 +74,7 @@ __all__ = [
     "adamw",
     "amsgrad",
     "apply_if_finite",
+    "apply_updates",
     "average_weights",
     "by_plan",
     "chain",

@@ -56,3 +56,13 @@ def test_steps_are_in_place(rule, precision, interface):
 )
 def test_chains_and_ports_are_in_place(opt):
     assert_in_place(opt, via_update(opt))
+
+
+def test_the_ports_apply_updates_is_in_place():
+    opt = sgdx.ports.optax.adamw(1e-3)
+
+    def step(grads, state, params):
+        updates, state = opt.update(grads, state, params)
+        return state, sgdx.apply_updates(params, updates)
+
+    assert_in_place(opt, step)

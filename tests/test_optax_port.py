@@ -53,7 +53,7 @@ def test_every_name_is_there_with_optaxs_arguments_and_editors_see_it(ours, thei
             assert [x for x in own if x != "state_precision"] == [*others], name
             for key in others.keys() - {"accumulator_dtype"}:
                 assert (own[key].kind, own[key].default) == (others[key].kind, others[key].default)
-    assert port.apply_updates is optax.apply_updates and port.__version__ == optax.__version__
+    assert port.apply_updates is sgdx.apply_updates and port.__version__ == optax.__version__
     assert not hasattr(ours, "no_such_name")
 
 

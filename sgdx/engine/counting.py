@@ -4,15 +4,15 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import optax
 from jax import Array
 
+from sgdx._optax import contrib, optax
 from sgdx.state.format import records
 from sgdx.state.rounding import step_key
 
 _COUNTS = ("count", "step_count", "gradient_step", "mini_step", "roundings")
 # The `count` of these goes back to zero.
-_CYCLIC = (optax.contrib.ReduceLROnPlateauState, optax.ApplyEvery)
+_CYCLIC = (contrib.ReduceLROnPlateauState, optax.ApplyEvery)
 
 
 class Counted(NamedTuple):

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from sgdx import _trees
+from sgdx._optax import contrib
 from sgdx._trees import Path, PyTree, Static
 from sgdx.engine.flow import Flow
 from sgdx.engine.link import Finish, Link
@@ -32,7 +33,7 @@ def widened(params: PyTree) -> PyTree:
     def widen(w: Any) -> Any:
         if not _trees.is_trainable(w):
             return None
-        if not _trees.is_16_bit(getattr(w, "dtype", None)):
+        if _trees.dtype_of(w).itemsize > 2:
             return w
         return (
             w.astype(jnp.float32) if hasattr(w, "astype") else zeros_like(w, jnp.dtype("float32"))
@@ -87,10 +88,10 @@ class Foreign(Link):
                 "sgdx.apply_if_finite"
             )
         for own in records(state):
-            if isinstance(own, optax.contrib.ScheduleFreeState):
+            if isinstance(own, contrib.ScheduleFreeState):
                 leaves, treedef = _trees.flatten(params)
                 with jax.numpy_dtype_promotion("standard"):
-                    found = optax.contrib.schedule_free_eval_params(own, widened(params))
+                    found = contrib.schedule_free_eval_params(own, widened(params))
                 pairs = zip(leaves, _trees.flatten(found)[0], strict=True)
                 params = treedef.unflatten(
                     [w if x is None else x.astype(_trees.dtype_of(w)) for w, x in pairs]

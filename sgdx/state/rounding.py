@@ -80,6 +80,14 @@ class Noise:
         return self._index * _GOLDEN + start
 
 
+def spread_over_elements(index: Array, key: Array, step: Array) -> Array:
+    """Noise in three instructions: a golden-ratio sequence over the elements, from a random start.
+
+    Of many elements with one step, nearly the exact share rounds up, so some always move.
+    """
+    return (index + key + as_bits(step)) * _GOLDEN
+
+
 def round_bits(x: Array, dropped: int, noise: Array) -> Array:
     """The high bits of a float32, rounded up in magnitude with the odds of the dropped ones.
 

@@ -1,7 +1,7 @@
 """optax, on sgdx: write `from sgdx.ports import optax` in place of `import optax`.
 
-In float32 a script follows the same trajectory, and in 16 bits it is right. Every optimizer and
-wrapper is a `Link`, with `step` and `eval_params`. A name that is not set here is optax's own.
+In float32 a script follows the same trajectory, and 16-bit weights keep its small steps. Every
+optimizer and wrapper is a `Link`, with `step` and `eval_params`. Any other name is optax's own.
 
 >>> opt = chain(clip_by_global_norm(1.0), sgd(0.5, momentum=0.9))
 >>> updates, state = opt.update(4.0, opt.init(1.0))
@@ -11,7 +11,7 @@ wrapper is a `Link`, with `step` and `eval_params`. A name that is not set here 
 
 from typing import TYPE_CHECKING
 
-import optax as _optax
+import optax as _theirs
 
 if TYPE_CHECKING:
     # For editors. The second import has the names that optax leaves out of its `__all__`.
@@ -45,6 +45,15 @@ if TYPE_CHECKING:
         with_extra_args_support,
     )
 
+    from sgdx.ports.optax.transforms import (
+        conditionally_mask,
+        conditionally_transform,
+        ema,
+        flatten,
+    )
+
+from sgdx._optax import optax as _optax
+from sgdx.links.applying import apply_updates
 from sgdx.ports.optax import (
     contrib,
     forwarding,
@@ -85,10 +94,6 @@ from sgdx.ports.optax.transforms import (
     apply_if_finite,
     chain,
     clip_by_global_norm,
-    conditionally_mask,
-    conditionally_transform,
-    ema,
-    flatten,
     freeze,
     masked,
     named_chain,
@@ -100,6 +105,13 @@ from sgdx.ports.optax.widening import (
 )
 
 multi_transform = partition
+
+# Those of these that optax still has.
+globals().update(
+    (name, getattr(transforms, name))
+    for name in ("conditionally_mask", "conditionally_transform", "ema", "flatten")
+    if name in vars(transforms)
+)
 
 adabelief = widening.ported(_optax.adabelief)
 adan = widening.ported(_optax.adan)
@@ -121,4 +133,4 @@ scale_by_distance_over_gradients = widening.ported(
     _optax.scale_by_distance_over_gradients, widening.MeasuresWeights
 )
 
-__getattr__, __dir__ = forwarding.forward(globals(), _optax)
+__getattr__, __dir__ = forwarding.forward(globals(), _theirs)

@@ -2,11 +2,12 @@
 
 from typing import TYPE_CHECKING
 
-from optax import contrib as _contrib
+from optax import contrib as _theirs
 
 if TYPE_CHECKING:
     from optax.contrib import *
 
+from sgdx._optax import contrib as _contrib
 from sgdx.ports.optax.forwarding import forward
 from sgdx.ports.optax.newton_schulz import muon as muon
 from sgdx.ports.optax.widening import MeasuresWeights, Reshaping, ReshapingFilter, ported, wrapper
@@ -36,4 +37,4 @@ differentially_private_aggregate = ported(
     _contrib.differentially_private_aggregate, ReshapingFilter
 )
 
-__getattr__, __dir__ = forward(globals(), _contrib)
+__getattr__, __dir__ = forward(globals(), _theirs)

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import jax
 import optax
-from optax import contrib
 
 from sgdx import _trees
+from sgdx._optax import contrib
 from sgdx._trees import PyTree, Static
 from sgdx.engine.link import Link
 from sgdx.links.groups import Groups

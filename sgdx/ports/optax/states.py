@@ -10,9 +10,9 @@ from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from sgdx import _trees
+from sgdx._optax import optax
 from sgdx._trees import PyTree
 from sgdx.rules.rule import square
 from sgdx.state.format import State

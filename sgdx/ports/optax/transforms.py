@@ -15,6 +15,7 @@ if TYPE_CHECKING:
         unitwise_norm,
     )
 
+from sgdx._optax import optax as _optax
 from sgdx.links.accumulation import MultiSteps
 from sgdx.links.groups import partition
 from sgdx.links.skipping import apply_if_finite
@@ -29,9 +30,9 @@ from sgdx.ports.optax.combining import (
 from sgdx.ports.optax.forwarding import forward
 from sgdx.ports.optax.widening import Filter, ported, wrapper
 
-conditionally_mask = wrapper(optax.conditionally_mask)
-conditionally_transform = wrapper(optax.conditionally_transform)
-flatten = wrapper(optax.flatten)
-ema = ported(optax.ema, Filter)
+conditionally_mask = wrapper(_optax.conditionally_mask)
+conditionally_transform = wrapper(_optax.conditionally_transform)
+flatten = wrapper(_optax.flatten)
+ema = ported(_optax.ema, Filter)
 
 __getattr__, __dir__ = forward(globals(), optax.transforms)
