@@ -40,8 +40,10 @@ def dtype_of(x: Any) -> np.dtype:
 
 
 def promoted(*dtypes: Any) -> np.dtype:
+    """JAX promotes no float of fewer than 16 bits, so here those count as float32."""
+    wide = [jnp.float32 if _is_inexact(x) and jnp.finfo(x).bits < 16 else x for x in dtypes]
     with jax.numpy_dtype_promotion("standard"):
-        return jnp.result_type(*dtypes)
+        return jnp.result_type(*wide)
 
 
 def is_trainable(x: Any) -> bool:

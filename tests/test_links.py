@@ -26,11 +26,13 @@ def gradients(seed, bad=()):
 
 
 def peer_average(decay):
-    def update(updates, average, params):
-        new = optax.apply_updates(params, updates)
-        return updates, {"peer": optax.incremental_update(new, average["peer"], 1 - decay)}
+    ema = optax.ema(decay, debias=True)
 
-    return optax.GradientTransformation(lambda params: {"peer": params}, update)
+    def update(updates, state, params):
+        average, own = ema.update(optax.apply_updates(params, updates), state["own"])
+        return updates, {"peer": average, "own": own}
+
+    return optax.GradientTransformation(lambda w: {"peer": w, "own": ema.init(w)}, update)
 
 
 def random_recipe(lib, rng, depth):
@@ -103,7 +105,24 @@ def test_accumulation_leaves_out_what_it_is_told_to():
 def test_an_average_inside_accumulation_follows_only_the_real_steps():
     opt = sgdx.MultiSteps(sgdx.chain(sgdx.sgd(1.0), sgdx.average_weights(0.5)), 2)
     state, w = repeat(opt, 0.0, 1.0, 5)
-    assert (w, opt.eval_params(state, w)) == (-2, -1.25)
+    assert_allclose([w, opt.eval_params(state, w)], [-2, -5 / 3], rtol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize(
+    ("decay", "weights"),
+    [
+        (0.9999, 0.9999 ** np.arange(1000)[::-1]),
+        (0.99, 0.99 ** np.arange(1000)[::-1]),
+        (lambda n: 0.9999, np.ones(1000)),
+        (lambda n: n / (n + 2), np.arange(1, 1001)),
+    ],
+)
+def test_the_first_weights_have_no_part_in_the_average(decay, weights, dtype):
+    opt, w = sgdx.chain(sgdx.sgd(1e-3), sgdx.average_weights(decay)), jnp.zeros(2000, dtype)
+    found = wide(opt.eval_params(*repeat(opt, w, w - 1, 1000))).mean()
+    wanted = np.average(np.arange(1, 1001) / 1000, weights=weights)
+    assert_allclose(found, wanted, rtol=1e-4 if dtype == jnp.float32 else 0.01)
 
 
 def test_nesterovs_iterate_is_found_through_every_link():
@@ -172,6 +191,39 @@ def test_a_frozen_group_costs_no_state_and_no_traffic():
     assert 6000 < sum(x.nbytes for x in jax.tree.leaves(state)) < 6100
     assert opt.step(w, state, w)[1]["large"] is w["large"]
     assert opt.eval_params(state, w)["large"] is w["large"]
+
+
+@pytest.mark.parametrize("label", [float, np.float32, int, bool])
+def test_labels_may_be_numbers(label):
+    def recipe(lib):
+        groups = {label(0): lib.sgd(0.1), label(1): lib.adam(0.1)}
+        return lib.partition(groups, {"a": label(0), "b": label(1), "d": label(0)})
+
+    ours, theirs = (run(recipe(lib), W, gradients(0)) for lib in (sgdx, optax))
+    chex.assert_trees_all_close(ours[1], theirs[1], atol=1e-5)
+    assert ours[0].inner_states.keys() == theirs[0].inner_states.keys()
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda opt: opt,
+        lambda opt: sgdx.chain(optax.clip(9.0), opt, sgdx.average_weights(0.0)),
+        lambda opt: sgdx.apply_if_finite(
+            sgdx.MultiSteps(sgdx.chain(sgdx.clip_by_global_norm(9.0), opt), 1), 1
+        ),
+        lambda opt: sgdx.ports.optax.inject_hyperparams(lambda x: opt)(1.0),
+    ],
+)
+def test_a_float8_weight_can_be_frozen_but_not_trained(wrap):
+    w = {"a": jnp.ones(2), "q": jnp.ones(2, jnp.float8_e4m3fn)}
+    opt = wrap(sgdx.partition({0: sgdx.sgd(0.5), 1: optax.set_to_zero()}, {"a": 0, "q": 1}))
+    for step in (opt.step, via_update(opt)):
+        found = opt.eval_params(*step(w, opt.init(w), w))
+        chex.assert_trees_all_equal(found, w | {"a": w["a"] / 2}, strict=True)
+    trains = wrap(sgdx.chain(optax.sgd(0.5)))
+    with pytest.raises(TypeError, match="'q' is float8_e4m3fn"):
+        trains.step(w, trains.init(w), w)
 
 
 def test_the_norm_is_of_summed_rows_without_padding():

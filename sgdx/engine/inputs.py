@@ -49,6 +49,15 @@ def leaves(treedef: Any, grads: Sequence[Any], params: PyTree, ids: Any) -> list
     return found
 
 
+def check_writable(moving: Sequence[Leaf]) -> None:
+    for leaf in moving:
+        if leaf.w is not None and leaf.w.dtype.itemsize < 2:
+            raise TypeError(
+                f"the weight at {_trees.name(leaf.path)} is {leaf.w.dtype}; sgdx trains 16 bits "
+                "and wider. Freeze it with optax.set_to_zero(), after any other link of optax"
+            )
+
+
 def _check(g: Any, w: Any, ids: Any, where: str) -> None:
     needed = w.shape if ids is None else ids.shape + w.shape[1:]
     if g.shape != needed:

@@ -268,6 +268,8 @@ def _compiled(
         flow = Flow(treedef, leaves, params, keywords, counting.noise_key(state))
         own_state, restore_counter = counting.detach(state)
         finish = link.apply(flow, own_state)
+        if ending != "direction":
+            inputs.check_writable(flow.moving)
         outputs = flow.write(ending, unrounded, adds_apart)
         return restore_counter(finish()), outputs
 

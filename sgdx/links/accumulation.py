@@ -90,7 +90,7 @@ class MultiSteps(Wrapper):
             dtype = _trees.dtype_of(w)
             if self.settings.dtype and dtype.kind != "c":
                 return zeros_like(w, jax.dtypes.canonicalize_dtype(self.settings.dtype))
-            return zeros_like(w, jnp.dtype(jnp.bfloat16) if _trees.is_16_bit(dtype) else dtype)
+            return zeros_like(w, jnp.dtype(jnp.bfloat16) if dtype.itemsize <= 2 else dtype)
 
         inner, steps = self.settings.inner, [jnp.zeros((), jnp.int32) for _ in range(2)]
         sums = jax.tree.map(accumulator, _trees.without(params, self.frozen(params, unread=True)))

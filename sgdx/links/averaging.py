@@ -11,7 +11,7 @@ from sgdx import _checks, _trees
 from sgdx._trees import PyTree
 from sgdx.engine.flow import Flow
 from sgdx.engine.link import Finish, Link
-from sgdx.engine.scalars import Hyperparameter, narrowed, value_at
+from sgdx.engine.scalars import Hyperparameter, as_float, narrowed, value_at
 from sgdx.kernel.fuse import Arrays
 from sgdx.state.format import zeros_like
 from sgdx.state.rounding import Noise, rounded
@@ -45,14 +45,22 @@ class AverageWeights(Link):
 
         return AverageState(jnp.zeros((), jnp.int32), jax.tree.map(copy, params))
 
+    def share(self, count: Array) -> Array:
+        """The share of the newest weights in the average, after `count` earlier steps."""
+        t, given = as_float(count) + 1, value_at(self.settings, count, "decay")
+        if callable(self.settings):
+            # The state has no room for the product of the decays.
+            return jnp.maximum(1 - given, 1 / t)
+        log_decay = jnp.log1p(-jnp.minimum(given, 1 - jnp.finfo(given.dtype).epsneg))
+        return jnp.where(count == 0, 1, given / -jnp.expm1(t * log_decay))
+
     def apply(self, flow: Flow, state: AverageState) -> Finish:
         if flow.params is None:
             raise ValueError("average_weights needs the weights: call update(grads, state, params)")
         flow.require_whole("average_weights")
         count = state.averaged.astype(jnp.int32)
-        rest = value_at(self.settings, count, "decay")
-        rest = 1 - rest if callable(self.settings) else rest
-        stage = flow.watch(_average, (rest, count), flow.split({"average": state.average}))
+        stored = flow.split({"average": state.average})
+        stage = flow.watch(_average, (self.share(count), count), stored)
         averaged = flow.unless_skipped(optax.safe_increment(count), state.averaged)
         return lambda: AverageState(averaged, flow.join(stage.stored, "average"))
 
@@ -67,9 +75,9 @@ class AverageWeights(Link):
 def _average(
     step: Array, w: Array, stored: Arrays, scalars: Any, noise: Noise
 ) -> tuple[Array, Arrays]:
-    rest, count = scalars
+    share, count = scalars
     old, new = stored["average"].astype(w.dtype), w + step
-    moved = old + narrowed(rest, w.dtype).astype(w.dtype) * (new - old)
+    moved = old + narrowed(share, w.dtype).astype(w.dtype) * (new - old)
     # A weight may be infinite on purpose, as in an attention mask.
     moved = jnp.where(new == old, old, moved)
     return step, {"average": rounded(moved, stored["average"].dtype, noise.evenly_spread(count))}
@@ -78,7 +86,10 @@ def _average(
 def average_weights(decay: Hyperparameter) -> Link:
     """Keep a moving average of the weights (Polyak and Juditsky, 1992), which `eval_params` gives.
 
-    θ̄ ← decay·θ̄ + (1 − decay)·θ, from θ̄ = θ
+    θ̄ ← θ̄ + c·(θ − θ̄), where at step t, from 1, c = (1 − decay) / (1 − decayᵗ)
+
+    That is debiased as Adam's moments are, so the first weights have no part in it. Under a
+    schedule c is 1 − decay, but at least 1 / t: a plain mean until the schedule's window is full.
 
     It follows the weights as they are written, wherever it stands in an `sgdx.chain`. The average
     has the weights' own type, and in 16 bits is rounded stochastically.
@@ -88,8 +99,9 @@ def average_weights(decay: Hyperparameter) -> Link:
 
     >>> opt = sgdx.chain(sgdx.sgd(1.0), average_weights(0.75))
     >>> state, w = opt.step(4.0, opt.init(0.0), 0.0)
-    >>> print(w, opt.eval_params(state, w))
-    -4.0 -1.0
+    >>> state, w = opt.step(7.0, state, w)
+    >>> print(f"{w:.1f} {opt.eval_params(state, w):.1f}")
+    -11.0 -8.0
     """
     _checks.check_hyperparameters(_checks.DECAY, decay=decay)
     return AverageWeights(decay if callable(decay) else 1 - decay)

@@ -1,9 +1,11 @@
 """`partition`: a link for each group of weights."""
 
+import dataclasses
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 import optax
 
 from sgdx import _trees
@@ -20,6 +22,21 @@ class Groups(NamedTuple):
     masks_keywords: bool
 
 
+@dataclasses.dataclass(frozen=True)
+class _Label:
+    """Keeps a label that is a float from being traced, as the floats in a link's settings are."""
+
+    value: Hashable
+
+
+def _boxed(labels: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: _Label(x) if isinstance(x, float | np.inexact) else x, labels)
+
+
+def _unboxed(labels: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: x.value if isinstance(x, _Label) else x, labels)
+
+
 class Partition(Link):
     settings: Groups
 
@@ -29,7 +46,8 @@ class Partition(Link):
 
     def _groups(self, tree: PyTree) -> Iterator[tuple[Hashable, Link, PyTree]]:
         """Each group's name, link and mask."""
-        names, links, labels, _ = self.settings
+        names, labels = _unboxed((self.settings.names, self.settings.labels))
+        links = self.settings.links
         if not jax.tree.leaves(tree):
             # `optax.tree_map_params` wants its leafless placeholder to reach every link.
             yield from zip(names, links, [True] * len(names), strict=True)
@@ -102,4 +120,5 @@ def partition(
     0.5 1.0
     """
     links = tuple(map(as_link, transforms.values()))
-    return Partition(Groups(tuple(transforms), links, param_labels, mask_compatible_extra_args))
+    names, labels = _boxed((tuple(transforms), param_labels))
+    return Partition(Groups(names, links, labels, mask_compatible_extra_args))

@@ -17,9 +17,9 @@ from jax.typing import ArrayLike
 
 from sgdx import _checks, _trees
 from sgdx.engine.link import Link
-from sgdx.engine.scalars import Hyperparameter, Schedule
+from sgdx.engine.scalars import Hyperparameter, Schedule, as_float
 from sgdx.links.accumulation import MultiSteps
-from sgdx.links.averaging import average_weights
+from sgdx.links.averaging import AverageWeights
 from sgdx.links.chain import chain
 from sgdx.links.clipping import ClipByGlobalNorm, ClipByLeafNorm, ClipByValue
 from sgdx.rules import arithmetic, layerwise, variants
@@ -103,7 +103,7 @@ def _port(
     if given.get("use_ema"):
         decay = given.get("ema_momentum", 0.99)
         _checks.check_numbers(_checks.DECAY, ema_momentum=decay)
-        link = chain(link, average_weights(Partial(_after_first_step, decay, every)))
+        link = chain(link, _Average((decay, every)))
     return link
 
 
@@ -111,9 +111,12 @@ def _at_last_gradient(schedule: Schedule, every: int, count: Array) -> Array:
     return schedule((count + 1) * every - 1)
 
 
-def _after_first_step(decay: ArrayLike, every: int, count: Array) -> Array:
-    """Keras's average starts from the weights as the first step leaves them."""
-    return jnp.where(count < every, 0, decay)
+class _Average(AverageWeights):
+    """Keras's average is not debiased. It starts from the weights as the first step leaves them."""
+
+    def share(self, count: Array) -> Array:
+        decay, every = self.settings
+        return jnp.where(count < every, 1, 1 - as_float(decay))
 
 
 def _betas(beta_1: Any, beta_2: Any) -> dict[str, Any]:

@@ -75,10 +75,11 @@ def _average_weights(decay: float) -> optax.GradientTransformation:
     """optax has no link for this: `optax.ema` averages the updates."""
 
     def init(params: Any) -> Any:
-        return {"average": jax.tree.map(jnp.copy, params)}
+        return {"average": jax.tree.map(jnp.copy, params), "t": jnp.zeros(())}
 
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
-        new = optax.apply_updates(params, updates)
-        return updates, {"average": optax.incremental_update(new, state["average"], 1 - decay)}
+        new, t = optax.apply_updates(params, updates), state["t"] + 1
+        share = (1 - decay) / (1 - decay**t)
+        return updates, {"average": optax.incremental_update(new, state["average"], share), "t": t}
 
     return optax.GradientTransformation(init, update)
