@@ -141,3 +141,31 @@ def test_a_state_moves_between_a_native_optimizer_and_the_port():
 def test_another_recipe_is_refused(theirs, ours, message):
     with pytest.raises((TypeError, ValueError), match=message):
         sgdx.convert_state(theirs.init(WEIGHTS), ours, WEIGHTS)
+
+
+@pytest.mark.parametrize("mu", [0.8, optax.linear_schedule(0.5, 0.9, 4)])
+@pytest.mark.parametrize("first", ["m", "mean"])
+def test_a_rule_of_your_own_may_use_nadams_and_rmsprops_names(first, mu):
+    def adam(g, s, lr, mu, b2):
+        setattr(s, first, mu.average(getattr(s, first), g))
+        s.v = b2.average(s.v, g * g)
+        return -lr * mu.debias(getattr(s, first)) / jnp.sqrt(b2.debias(s.v))
+
+    rule = sgdx.Rule(adam, {first: "mean", "v": "square"}, ("mu", "b2"))
+    ours, w = sgdx.from_rule(rule, 0.1, mu=mu, b2=0.9), jnp.ones(2)
+    state = ours.init(w)
+    for seed in range(3):
+        state = ours.update(normal(2, seed), state, w)[1]
+    saved = optax.ScaleByAdamState(state.count, state.moments[first], state.moments["v"])
+    found = sgdx.convert_state(saved, ours, w)
+    chex.assert_trees_all_close(ours.update(w, found, w), ours.update(w, state, w), rtol=1e-5)
+
+
+def test_a_moment_of_your_own_named_trace_is_not_taken_for_a_velocity():
+    def rule(g, s, lr):
+        s.trace, s.v = s.trace + g, s.v + g * g
+        return -lr * s.trace / jnp.sqrt(s.v)
+
+    ours, w = sgdx.from_rule(sgdx.Rule(rule, {"trace": "signed", "v": "square"}), 0.1), jnp.ones(2)
+    state = ours.update(w, ours.init(w), w)[1]
+    chex.assert_trees_all_equal(sgdx.convert_state(state, ours, w), state)

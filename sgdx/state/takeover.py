@@ -15,7 +15,7 @@ from sgdx.engine import scalars
 from sgdx.engine.optimizer import Origin
 from sgdx.engine.rule_on_leaf import decoded
 from sgdx.engine.settings import Settings
-from sgdx.rules import arithmetic, layerwise
+from sgdx.rules import arithmetic, layerwise, variants
 from sgdx.rules.schedule_free import SCHEDULE_FREE
 from sgdx.state import format_1
 from sgdx.state.format import PlateauState, State
@@ -132,7 +132,7 @@ def optimizer_state(origin: Origin, queue: list[Record], count: Array) -> State:
         if factors is not None and "v" in given:
             given["v"] = jnp.asarray(given["v"], _trees.promoted(jnp.float32, given["v"].dtype))
             given["v"] *= factors[i].astype(given["v"].dtype)
-        if own is None and "mean" in given:
+        if own is None and "mean" in given and settings.rule.name == "general_rmsprop":
             # optax's centred RMSprop keeps the mean square, and ours the variance.
             mean = np.asarray(given["mean"], _trees.promoted(jnp.float32, given["mean"].dtype))
             given["E"] = np.maximum(np.asarray(given["E"], mean.real.dtype) - abs(mean) ** 2, 0)
@@ -231,10 +231,8 @@ def _velocity_factors(
     settings: Settings, state: State, params: PyTree, trees: Mapping[str, PyTree], from_optax: bool
 ) -> Array | None:
     """For each leaf, what turns the saved velocity into the optimizer's, if they differ."""
-    is_trace, wants_trace = (
-        "trace" in trees,
-        settings.key("v") == "trace" and "v" in settings.rule.moments,
-    )
+    is_trace = "trace" in trees and "trace" not in settings.rule.moments
+    wants_trace = settings.key("v") == "trace" and "v" in settings.rule.moments
     ones = jnp.ones(len(_trees.flatten(params)[0]))
     if (
         is_trace
@@ -312,7 +310,8 @@ def _with_scalars(
 
 def _log_products_after(settings: Settings, count: Array, size: int) -> Array:
     used = dict(settings.hyperparameters)
-    if settings.rule.decays == arithmetic.NADAM.decays:
+    is_nadam = settings.rule.function in (arithmetic.nadam, variants.rooted_nadam)
+    if is_nadam and isinstance(used["mu"], jax.tree_util.Partial):
         # optax's Nadam has no momentum schedule: its m was averaged with b1 itself.
         used["mu"] = used["mu"].args[0]
 
