@@ -1,10 +1,8 @@
 """Measure the constants of any loss near given parameters, as an optimizer sees them."""
 
 import dataclasses
-import functools
 import math
-from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -13,9 +11,7 @@ from sgdx.theory.constants import Constants
 from sgdx.theory.measurement import Scaled, look_ahead, measure
 from sgdx.theory.objective import Loss, Objective
 from sgdx.theory.response import PLAIN_SGD, measure_response
-from sgdx.theory.schedule import SuggestedSchedule
 from sgdx.theory.stability import check_representative, critical_batch_size, edge_of_stability
-from sgdx.theory.trials import search_rate
 from sgdx.training.batches import check_count, count_examples
 from sgdx.training.driver import as_keys
 from sgdx.training.stepping import Optimizer, check_optimizer
@@ -62,8 +58,6 @@ class Estimate(Constants):
     edge: float | None = None
     threshold: float | None = None
     critical_batch_size: float = math.nan
-    # For `suggest`, under negative curvature. It is not a field, so tree maps and pickles drop it.
-    _search: ClassVar[Callable[..., SuggestedSchedule] | None] = None
 
     @property
     def converged(self) -> bool:
@@ -74,9 +68,6 @@ class Estimate(Constants):
     def negative_curvature(self) -> bool:
         """Whether the Hessian has a negative eigenvalue, so that the loss is not convex."""
         return self.c < 0
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     def __str__(self) -> str:
         lines = [f"L = {self.L:.4g}, c = {self.c:.4g}, M = {self.M:.4g}, M_V = {self.M_V:.4g}"]
@@ -93,6 +84,7 @@ class Estimate(Constants):
             lines.append("That is a sample, which tends to overstate L and understate c.")
         if self.negative_curvature:
             lines.append("The curvature is negative: only the nonconvex results apply.")
+            lines.append("To choose a rate, give `suggest` the loss, for trial runs.")
         if not self.L_converged:
             lines.append("L has not converged and may be larger: raise `iterations`.")
         if not self.c_converged:
@@ -183,7 +175,7 @@ def estimate(
         there = look_ahead(scaled, rng)
     run_share = 0.0 if optimizer is None else noise_share(batch)
     critical = critical_batch_size(scaled, here, noise_share(examples), run_share, rng)
-    found = Estimate(
+    return Estimate(
         here.L,
         here.c,
         here.M if there is None else max(there.M, here.M - here.M_V * here.squared_gradient),
@@ -200,12 +192,6 @@ def estimate(
         threshold=threshold,
         critical_batch_size=critical,
     )
-    if optimizer is None and here.c < 0:
-        search = functools.partial(
-            search_rate, loss, params, data, key=key, model_state=model_state
-        )
-        object.__setattr__(found, "_search", search)
-    return found
 
 
 def _sample(

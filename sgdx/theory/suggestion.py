@@ -59,8 +59,8 @@ def suggest(
 
     Args:
         problem: the loss, as for `sgdx.fit`; or one example's constants. An `Estimate` does
-            better than worst-case constants. If `estimate` found negative curvature, the trial
-            runs are made on its loss. Other constants with c < 0 get `max_step` as their peak.
+            better than worst-case constants. With c < 0 the peak is `max_step`, which is safe
+            but slow: pass the loss instead.
         params, data: as for `sgdx.fit`, with a loss.
         optimizer: with a loss, a function from a schedule to an optimizer. By default `sgdx.sgd`.
         batch_size: examples per step; None is the full batch, or a loader's own batches.
@@ -79,11 +79,7 @@ def suggest(
             "this estimate includes an optimizer's rate, which its `edge` judges. For a schedule, "
             + _WITH_LOSS
         )
-    steps = at_least(1, "steps", steps)
-    if search := getattr(problem, "_search", None):
-        size = None if batch_size is None else int(batch_size)
-        return search(sgdx.sgd, batch_size=size, steps=int(steps))
-    return _from_constants(problem, batch_size, steps)
+    return _from_constants(problem, batch_size, at_least(1, "steps", steps))
 
 
 def _from_constants(

@@ -148,5 +148,9 @@ class _Adjustable:
         )
         return state._replace(inner=inner), weights
 
+    def eval_params(self, state: _TrialState, weights: Any) -> Any:
+        """Trials are scored by their training loss, so they need no other weights."""
+        return weights
+
     def _inner(self, state: _TrialState) -> Any:
         return self.factory(_schedule(state.peak, state.length))

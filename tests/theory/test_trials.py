@@ -45,14 +45,28 @@ def test_trials_compile_once_and_keep_to_their_budget():
     assert schedule(0) < schedule(30) == pytest.approx(schedule.peak) and schedule(96) == 0
 
 
-def test_an_estimate_with_negative_curvature_leads_to_trials():
+def test_an_estimate_and_its_copies_give_one_schedule():
     found = theory.estimate(loss, START, DATA, key=0)
     schedule = theory.suggest(found, **BUDGET)
     assert found.negative_curvature
-    assert schedule.trials and schedule == theory.suggest(loss, START, DATA, key=0, **BUDGET)
-    # A copy has the numbers alone.
+    assert schedule.peak == pytest.approx(theory.max_step(found.batched(8)))
     for copy in (pickle.loads(pickle.dumps(found)), jax.tree.map(lambda x: x, found)):
-        assert copy == found and not theory.suggest(copy, **BUDGET).trials
+        assert theory.suggest(copy, **BUDGET) == schedule
+
+
+@pytest.mark.usefixtures("quick_compilation")
+@pytest.mark.parametrize(
+    "make",
+    [
+        sgdx.nesterov,
+        sgdx.schedule_free_adamw,
+        lambda rate: sgdx.chain(sgdx.adam(rate), sgdx.average_weights(0.8)),
+    ],
+)
+def test_optimizers_with_weights_of_their_own_to_evaluate_get_a_good_rate(make):
+    schedule = theory.suggest(loss, START, DATA, make, key=0, **BUDGET)
+    result = sgdx.fit(loss, START, DATA, make(schedule), key=0, **BUDGET)
+    assert loss(result.params, DATA) < loss(START, DATA) / 50
 
 
 def test_bad_input_is_explained():
