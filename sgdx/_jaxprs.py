@@ -18,7 +18,7 @@ PLAIN_CALLS = frozenset({"jit", "closed_call"})
 # Calls that have their body's value. The others have their own rules for derivatives.
 CALLS = PLAIN_CALLS | {"checkpoint", "custom_jvp_call", "custom_vjp_call"}
 
-# The parameter that holds the object, and the usual name for each class of object.
+# The parameter that holds the object, and the usual name for each class of object or primitive.
 _OBJECT = "_prim"
 _NAMES = {
     "CheckpointName": "name",
@@ -26,15 +26,14 @@ _NAMES = {
     "CustomVJPTraced": "custom_vjp_call",
     "RematTraced": "checkpoint",
     "Scan3": "scan",
+    "remat2": "checkpoint",
 }
 
 
 def name(eqn: JaxprEqn) -> str:
     """The name of an equation's operation, the same in every release and setting of JAX."""
-    if _OBJECT in eqn.params:
-        kind = type(eqn.params[_OBJECT]).__name__
-        return _NAMES.get(kind, kind)
-    return "checkpoint" if eqn.primitive is core.primitives.remat_p else eqn.primitive.name
+    found = type(eqn.params[_OBJECT]).__name__ if _OBJECT in eqn.params else eqn.primitive.name
+    return _NAMES.get(found, found)
 
 
 def params(eqn: JaxprEqn) -> Mapping[str, Any]:

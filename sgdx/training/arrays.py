@@ -179,7 +179,7 @@ def _fetch(columns: Any, length: int) -> Any:
     return jax.tree.map(lambda x: np.asarray(x)[..., :length], columns)
 
 
-@jax.jit(static_argnums=0)
+@functools.partial(jax.jit, static_argnums=0)
 def _draw(batches: Batches, key: jax.Array, epoch: int) -> jax.Array:
     """An epoch's order, for one key or for each of several."""
     if key.ndim:

@@ -176,7 +176,7 @@ def _ran_out(steps: int) -> None:
 
 @functools.lru_cache(maxsize=32)
 def _compile_steps(loop: Loop, optimizer: Optimizer, tree: Any) -> Callable[..., Any]:
-    @jax.jit(static_argnums=0, donate_argnums=1)
+    @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
     def steps(stacked: bool, leaves: list[Any], data: Any, key: jax.Array, span: Any) -> Any:
         epoch, start, stop = span
 
