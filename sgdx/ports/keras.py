@@ -111,12 +111,17 @@ def _at_last_gradient(schedule: Schedule, every: int, count: Array) -> Array:
     return schedule((count + 1) * every - 1)
 
 
+def _after_first_step(decay: ArrayLike, every: int, count: Array) -> Array:
+    """The average's decay. Optimizers that 0.2 pickled name this function."""
+    return jnp.where(count < every, 0, as_float(decay))
+
+
 class _Average(AverageWeights):
     """Keras's average is not debiased. It starts from the weights as the first step leaves them."""
 
     def share(self, count: Array) -> Array:
         decay, every = self.settings
-        return jnp.where(count < every, 1, 1 - as_float(decay))
+        return 1 - _after_first_step(decay, every, count)
 
 
 def _betas(beta_1: Any, beta_2: Any) -> dict[str, Any]:
