@@ -1,5 +1,18 @@
-"""States saved by sgdx 0.2. Never regenerate the file: it stands for users' checkpoints."""
+"""States saved by sgdx 0.2. Never regenerate the files: they stand for users' checkpoints.
 
+format_2.tar.xz was written by release 0.2.0 with jax 0.10.2, from `format_2_cases.py`. It has two
+Orbax checkpoints, `states` and `fit`, and `records.pickle`, which has a dict for each case:
+
+    pickle, flax             the state, as `pickle.dumps` and Flax's `to_bytes` gave it
+    optimizer                the pickled optimizer, unless it holds a closure of optax's
+    state, readings          the leaves of the state and of its `readings`, as NumPy arrays
+    params, grads            the other arguments of the next step
+    next_state, next_params  its results; the state as a list of leaves
+"""
+
+import functools
+import pickle
+import tarfile
 from pathlib import Path
 
 import chex
@@ -8,10 +21,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from numpy.testing import assert_allclose, assert_array_equal
 
 import sgdx
 from sgdx import ports
-from tests.common import run
+from tests.common import run, wide
+from tests.format_2_cases import CASES, random_tree, readings, step, train
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -55,3 +70,126 @@ def test_a_state_after_five_steps_fits_todays_template(name):
         assert np.linalg.norm(found - right) <= (0.4 if name == "8bit" else 0.03) * np.linalg.norm(
             right
         )
+
+
+QUICK = ("sgdx-adamw-8bit", "sgdx-soap-weight_decay-mask-auto", "recipe", "optax-schedule")
+EACH_CASE = pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=() if x in QUICK else pytest.mark.slow) for x in CASES]
+)
+# Other libraries' own warnings, about shardings and about JAX's deprecations.
+QUIET = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path = tmp_path_factory.mktemp("format_2")
+    with tarfile.open(SAVED.with_suffix(".tar.xz")) as archive:
+        archive.extractall(path, filter="data")
+    return path
+
+
+@pytest.fixture(scope="module")
+def records(folder):
+    return pickle.loads((folder / "records.pickle").read_bytes())
+
+
+def template(name):
+    """Today's state for a case, with zeros for its arrays."""
+    shapes = jax.eval_shape(CASES[name]().init, random_tree(0))
+    return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
+
+
+def from_orbax(path, like):
+    ocp = pytest.importorskip("orbax.checkpoint")
+    with ocp.StandardCheckpointer() as checkpointer:
+        return checkpointer.restore(path, like)
+
+
+def assert_whole(state, like, record):
+    """The state has today's structure and types, and each of the saved values."""
+    assert jax.tree.structure(state) == jax.tree.structure(like)
+    for found, blank, saved in zip(
+        *map(jax.tree.leaves, (state, like, record["state"])), strict=True
+    ):
+        assert (found.shape, found.dtype) == (blank.shape, blank.dtype)
+        assert_array_equal(wide(found), wide(saved), strict=True)
+
+
+def assert_near(found, wanted, error):
+    """A last bit may differ from 0.2's, and the rounding noise, which hashes it, with it."""
+    for x, y in zip(*map(jax.tree.leaves, (found, wanted)), strict=True):
+        if x.dtype == jnp.uint16:
+            # The second moment's ten bits. `next_params` shows the first moment.
+            assert_allclose(x >> 6, y >> 6, atol=1)
+        elif jnp.issubdtype(x.dtype, jnp.floating):
+            rounding = jnp.finfo(x.dtype).eps.astype(float) * abs(wide(y))
+            assert_allclose(np.maximum(abs(wide(x) - wide(y)), rounding), rounding, atol=error(y))
+        else:
+            assert_array_equal(x, y)
+
+
+def assert_steps_as_saved(name, opt, state, record):
+    params = record["params"]
+    state, found = jax.jit(functools.partial(step, name, opt))(record["grads"], state, params)
+    for key, w in params.items():
+        # The step is taken with the moments as they have just been rounded.
+        is_narrow = key == "narrow" or "16bit" in name or "mu_dtype" in name
+        share = 0.3 if "8bit" in name else 0.02 if is_narrow else 2e-4
+        size = abs(wide(record["next_params"][key]) - wide(w)).max()
+        assert_near(found[key], record["next_params"][key], lambda _, e=share * size: e)
+    share = 0.3 if "8bit" in name else 2e-4
+    assert_near(state, record["next_state"], lambda y: share * abs(wide(y)).max())
+
+
+@EACH_CASE
+def test_a_pickled_state_loads_whole_and_takes_the_same_next_step(name, records):
+    opt, record = CASES[name](), records[name]
+    state = pickle.loads(record["pickle"])
+    assert_whole(state, template(name), record)
+    found = jax.jit(functools.partial(readings, opt))(state, record["params"])
+    assert_near(found, record["readings"], lambda y: 1e-5 * abs(wide(y)).max())
+    assert_steps_as_saved(name, opt, state, record)
+
+
+@EACH_CASE
+def test_a_pickled_optimizer_takes_the_same_next_step(name, records):
+    record = records[name]
+    if "optimizer" not in record:
+        pytest.skip("it holds a closure of optax's, so 0.2 could not pickle it")
+    opt = pickle.loads(record["optimizer"])
+    # An equal optimizer has been tested above, and would only be compiled again.
+    if opt != CASES[name]() or name in QUICK:
+        assert_steps_as_saved(name, opt, pickle.loads(record["pickle"]), record)
+
+
+@QUIET
+@pytest.mark.slow
+@pytest.mark.parametrize("library", ["flax", "orbax"])
+def test_flax_and_orbax_restore_the_same_states(library, folder, records):
+    """Each is then the pickled state, bit for bit, so its next step is the one tested above."""
+    templates = {name: template(name) for name in CASES}
+    if library == "orbax":
+        states = from_orbax(folder / "states", templates)
+    else:
+        from_bytes = pytest.importorskip("flax.serialization").from_bytes
+        # Flax cannot save the OrderedDict of a named chain, in optax either.
+        del templates["optax-named"]
+        states = {name: from_bytes(like, records[name]["flax"]) for name, like in templates.items()}
+    for name, like in templates.items():
+        assert_whole(states[name], like, records[name])
+
+
+@QUIET
+@pytest.mark.parametrize("library", ["flax", "pickle", "orbax"])
+def test_fit_carries_on_from_a_checkpoint(library, folder, records):
+    params = {"wide": random_tree(0)["wide"]}
+    like, record = sgdx.Checkpoint(params, sgdx.adam(0.1).init(params)), records["fit"]
+    if library == "orbax":
+        start = from_orbax(folder / "fit", like)
+    elif library == "flax":
+        start = pytest.importorskip("flax.serialization").from_bytes(like, record["flax"])
+    else:
+        start = pickle.loads(record["pickle"])
+    end = train(start, 1)
+    assert (end.step, end.epoch, end.offset) == (5, 1, 2)
+    chex.assert_trees_all_close(end.params, record["next_params"], atol=1e-6)
