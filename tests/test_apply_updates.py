@@ -59,6 +59,11 @@ def test_an_update_that_repeats_freezes_no_weight(shape):
     assert found.min() > 0.4
 
 
+def test_a_lone_weight_under_one_update_moves_at_once_or_never():
+    w, update = jnp.ones((), jnp.bfloat16), jnp.float32(1e-5)
+    assert jax.lax.fori_loop(0, 10_000, lambda _, w: sgdx.apply_updates(w, update), w) == 1
+
+
 def test_the_derivative_passes_through_the_rounding():
     w = jnp.ones(3, jnp.bfloat16)
     assert jax.grad(lambda x: sgdx.apply_updates(w, x).astype(float).sum())(1e-4) == 3

@@ -159,7 +159,7 @@ def test_16_bit_weights_travel_as_far_as_float32(name):
         assert wanted > 0.02
         assert_allclose(found, wanted, rtol=0.015)
     with pytest.raises(ValueError, match="needs the weights"):
-        opt.update(optax.tree.cast(w, jnp.float32), opt.init(w))
+        opt.update(w, opt.init(w))
 
 
 def test_a_chain_of_optax_links_keeps_optaxs_state():

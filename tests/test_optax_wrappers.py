@@ -98,7 +98,7 @@ RIGHT = {
     ),
     "a direction": optax.chain(sgdx.scale_by_adam(), optax.scale(-RATE), ROUND),
     "sam": contrib.sam(SGD, optax.chain(contrib.normalize(), sgdx.sgd(0.05))),
-    "schedule_free with a float32 z": optax.chain(schedule_free(SGD, state_dtype=float), ROUND),
+    "optax's adam in sgdx.chain": optax.chain(sgdx.chain(optax.scale_by_adam()), SGD),
     "sgdx.chain": sgdx.chain(optax.chain(SGD, SCALE)),
     "schedule_free in sgdx.chain": sgdx.chain(schedule_free(SGD)),
 }
@@ -112,7 +112,6 @@ SHARES = {
     "frozen": (1, 0),
     "rounded in an outer chain": (0.3, 1),
     "sam": 0.5,
-    "schedule_free with a float32 z": 0.55,
     "sgdx.chain": 0.3,
     "schedule_free in sgdx.chain": 0.55,
 }
@@ -134,6 +133,9 @@ def test_lookahead_is_right_with_the_advised_rounding():
     w = synced(weights())
     with pytest.raises(ValueError, match=r"optax.lookahead\(...\), sgdx.round_stochastically"):
         jax.eval_shape(opt.update, w.fast, opt.init(w), w)
+    stuck = optax.chain(optax.lookahead(optax.adam(RATE), 2, 0.3), ROUND)
+    with pytest.raises(ValueError, match="keeps its moments in 16 bits"):
+        jax.eval_shape(stuck.update, w.fast, stuck.init(w), w)
     found = distances(optax.chain(opt, ROUND), weights(), synced)
     assert_allclose(found, 0.3 * 120 * RATE, rtol=0.04)
     inner = optax.chain(optax.lookahead(optax.chain(SGD, SCALE), 2, 0.3), ROUND)
@@ -168,8 +170,19 @@ REFUSED = {
     "schedule_free": schedule_free(sgdx.adam()),
     "schedule_free, rounded": optax.chain(schedule_free(SGD), ROUND),
     "schedule_free, float32 z": schedule_free(SGD, state_dtype=float),
+    # Its sum of the steps' weights is 16-bit too, and stops growing after 256 steps.
+    "schedule_free, float32 z, rounded": optax.chain(schedule_free(SGD, state_dtype=float), ROUND),
     "mechanize": contrib.mechanize(SGD),
     "mechanize, rounded": optax.chain(contrib.mechanize(SGD), ROUND),
+    "optax's adam, rounded": optax.chain(optax.adam(1e-4), ROUND),
+    "optax's sums of squares": optax.chain(optax.scale_by_rss(), SGD),
+    "optax's momentum, named": optax.named_chain(("t", optax.trace(0.99)), ("o", SGD)),
+    "optax's moments, further out": optax.chain(optax.scale_by_rms(), optax.masked(SGD, A)),
+    "optax's moments, flat": optax.chain(optax.scale_by_rms(), optax.flatten(SGD)),
+    "optax's moments beside ours": optax.chain(
+        optax.partition({"a": SGD, "b": optax.lion(1e-4)}, {"a": "a", "b": "b"}), ROUND
+    ),
+    "ema, rounded": optax.chain(SGD, optax.ema(0.99), ROUND),
     "galore": contrib.galore(RATE, 2, base_optimizer=sgdx.scale_by_adam()),
 }
 
@@ -184,6 +197,9 @@ def test_refused(name):
 def test_flatten_is_refused_if_it_hides_16_bit_weights(opt):
     with pytest.raises(ValueError, match="flatten would lose"):
         trace(optax.flatten(opt), weights(b=jnp.float32))
+    opt, w = optax.chain(optax.flatten(opt)), weights(b=jnp.float32)
+    with pytest.raises(ValueError, match="flatten would lose"):
+        jax.eval_shape(opt.update, optax.tree.cast(w, jnp.float32), opt.init(w), w)
 
 
 def test_refused_outside_jit_in_float16_and_without_the_weights():
@@ -203,14 +219,65 @@ def test_refused_outside_jit_in_float16_and_without_the_weights():
         (optax.chain(sgdx.clip_by_global_norm(1.0), optax.sgd(0.1)), jnp.bfloat16),
         (optax.chain(galore(), optax.scale(-RATE), ROUND), jnp.bfloat16),
         (optax.chain(optax.monitor({"step": SGD}), optax.sgd(0.1)), jnp.bfloat16),
+        (optax.chain(optax.masked(optax.adam(0.1), B), optax.masked(SGD, A)), jnp.bfloat16),
+        (optax.chain(optax.masked(optax.scale_by_adam(), B), SGD), jnp.float32),
+        (optax.chain(optax.snapshot("seen", lambda updates: updates), SGD), jnp.bfloat16),
+        (optax.chain(sgdx.MultiSteps(sgdx.adam(), 2), SCALE, ROUND), jnp.bfloat16),
     ],
-    ids=["float32 leaf", "optax's leaf", "no steps of ours", "galore", "monitor"],
+    ids=[
+        "float32 leaf",
+        "optax's leaf",
+        "no steps of ours",
+        "galore",
+        "monitor",
+        "moments of optax's leaf",
+        "moments of a float32 leaf",
+        "a copy is no moment",
+        "our moments and accumulators",
+    ],
 )
 def test_what_loses_no_step_of_ours_is_let_through(opt, b):
     assert trace(opt, weights(b=b))[0]["a"].dtype == jnp.bfloat16
 
 
-def test_an_update_without_the_weights_is_refused_once_init_has_seen_16_bits():
+def test_init_does_not_change_the_optimizer():
+    opt, w = sgdx.chain(optax.sgd(0.5)), jnp.ones(2)
+    opt.init(weights())
+    assert_array_equal(opt.update(w, opt.init(w))[0], -0.5)
+
+
+def test_an_update_that_is_compiled_already_goes_unseen_but_sgdxs_apply_updates_mends_it():
+    compiled, w = jitted(SGD), weights()
+    grads, opt = jax.tree.map(jnp.ones_like, w), optax.chain(compiled, SCALE)
+    state = (compiled.update(grads, SGD.init(w), w)[1], optax.EmptyState())
+    for _ in range(120):
+        updates, state = opt.update(grads, state, w)
+        w = sgdx.apply_updates(w, updates)
+    assert_allclose(1.5 - wide(w["a"]).mean(), 0.3 * 120 * RATE, rtol=0.04)
+
+
+@pytest.mark.parametrize("flag", [None, "jax_custom_jvp3", "jax_remat3", "jax_scan3"])
+def test_the_guard_sees_through_jaxs_calls(flag):
+    if flag and not hasattr(jax.config, flag):
+        pytest.skip("this JAX does not have the flag")
+
+    def in_calls(function):
+        custom = jax.custom_jvp(lambda x: function(x))
+        custom.defjvp(lambda x, t: (function(*x), t[0]))
+        return optax.stateless(lambda u, _: jax.tree.map(jax.checkpoint(custom), u))
+
+    before = flag and getattr(jax.config, flag)
+    flag and jax.config.update(flag, True)
+    try:
+        for opt in (optax.chain(SGD, SCALE, ROUND), optax.chain(SGD, in_calls(lambda x: x))):
+            assert trace(opt, weights())[0]["a"].dtype == jnp.bfloat16
+        with pytest.raises(ValueError, match="lose the small steps"):
+            trace(optax.chain(SGD, in_calls(lambda x: x / 3)), weights())
+    finally:
+        flag and jax.config.update(flag, before)
+
+
+def test_an_update_without_the_weights_is_refused_if_the_state_is_for_16_bits():
     with pytest.raises(ValueError, match="needs the weights"):
         SGD.update(weights(jnp.float32, jnp.float32), SGD.init(weights()))
 

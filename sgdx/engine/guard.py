@@ -1,26 +1,26 @@
 """Refuses the chains and wrappers of optax that would lose a link's steps on 16-bit weights.
 
 An update that is rounded for its weight is right only if it reaches `apply_updates` as it is. optax
-tells a link nothing of what comes next, so this reads the frames of the optax functions that are
-calling it, and traces the later links of each chain to see what they do to each leaf.
+tells a link nothing of its neighbours, so this reads the frames of the optax functions that are
+calling it, and traces the other links of each chain to see what they do to each leaf. `guarded` is
+the only way in, and `_local` is the only place that reads optax's variables.
 """
 
-import enum
 import inspect
 import itertools
-import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from types import FrameType
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+import optax
 from jax import Array
-from jax.ad_checkpoint import checkpoint_name
 
 from sgdx import _trees
 from sgdx._trees import Path, PyTree
+from sgdx.engine.dependence import Effect, TracedUpdate, later_rounding, through
+from sgdx.state.format import State, records
 
 # These hand on the updates of what they wrap as they are, or else zeros.
 _TRANSPARENT = {
@@ -37,8 +37,9 @@ _TRANSPARENT = {
     "split_real_and_imaginary",
     "with_extra_args_support",
 }
-# Primitives whose result is one of their operands, each with how many come first only to choose.
-_COPIES = {"select_n": 1, "convert_element_type": 0, "copy": 0, "stop_gradient": 0}
+_CHAINS = ("chain", "named_chain")
+# These call a user's function, which may hold a whole training step. They are not wrappers.
+_HELPERS = ("optax.microbatching", "optax.perturbations", "optax.tree")
 _REASONS = {
     "chain": "it changes the updates after the sgdx link, and nothing rounds the result. Write "
     "sgdx.chain in place of optax.chain",
@@ -48,126 +49,228 @@ _REASONS = {
     "lookahead": "nothing rounds the slow weights. Write "
     "optax.chain(optax.lookahead(...), sgdx.round_stochastically())",
 }
-_MARK = "sgdx rounds"
 
 # Part of `jit`'s key, so that a trace with stand-ins for links is never run. Its value is what
-# the trace is for: "rounding" or "average".
-probe = jax.make_user_context(None)
+# the trace is for: "rounding", "moments" or "average".
+_probe = jax.make_user_context(None)
+
+Effects: TypeAlias = dict[Path, Effect]
+Update: TypeAlias = Callable[..., tuple[PyTree, PyTree]]
 
 
-class _Fate(enum.IntEnum):
-    """How an array depends on the link's updates. Where several meet, the greatest holds."""
+class Guarded(Protocol):
+    """What the guard needs to know of a link."""
 
-    UNRELATED = 0
-    ROUNDED_LATER = 1
-    KEPT = 2
-    CHANGED = 3
-
-
-Fates: TypeAlias = dict[Path, _Fate]
+    @property
+    def rounds(self) -> bool: ...
+    @property
+    def only_watches(self) -> bool: ...
 
 
-class Caller(NamedTuple):
+class _Caller(NamedTuple):
     """A running function of optax, and the name of the transformation that it belongs to."""
 
     name: str
     frame: FrameType
 
 
-def stand_in(updates: PyTree, rounds: bool, only_watches: bool) -> PyTree:
-    """What a link of sgdx gives during a `probe`, without doing its work."""
-    if rounds and probe.value == "rounding":
-        return jax.tree.map(lambda x: checkpoint_name(x, _MARK), updates)
-    return updates if only_watches else jax.tree.map(lambda x: x * x, updates)
+class _Chain(NamedTuple):
+    """A running chain of optax: the links on each side of the one that is running, with states."""
+
+    before: list[tuple[Update, PyTree]]
+    after: list[tuple[Update, PyTree]]
+    updates: PyTree
+    params: PyTree
+    keywords: dict[str, Any]
 
 
-def callers() -> list[Caller]:
-    """The `init`s and `update`s of optax that are running, innermost first."""
-    found, frame = [], inspect.currentframe()
-    # Inside a link of sgdx the weights are float32, and that link answers for the rounding.
-    while frame and (module := str(frame.f_globals.get("__name__"))) != "sgdx.links.foreign":
-        if module.startswith("optax.") and re.search("init|update", frame.f_code.co_name):
-            found.append(Caller(frame.f_code.co_qualname.partition(".")[0], frame))
-        frame = frame.f_back
-    return found
+class _UnknownOptaxError(RuntimeError):
+    """A function of optax lacks a variable that the guard reads."""
 
 
-def weight_types(params: PyTree) -> list[np.dtype]:
-    """The types of the weights that `init` is given, and of those that `optax.flatten` joined."""
-    if getattr(params, "ndim", None) == 1:
-        params = [params, *(x.frame.f_locals["params"] for x in callers() if x.name == "flatten")]
-    return [_trees.dtype_of(w) for w in jax.tree.leaves(params) if _trees.is_trainable(w)]
-
-
-def rounded_later(
-    stack: Sequence[Caller], grads: PyTree, params: PyTree, has_16_bits: Callable[[], bool]
-) -> frozenset[Path]:
-    """A link's 16-bit leaves that a later link rounds. Raises if another would lose its steps.
+def guarded(
+    link: Guarded,
+    update: Callable[[frozenset[Path]], tuple[PyTree, PyTree]],
+    grads: PyTree,
+    state: PyTree,
+    params: PyTree,
+    has_16_bits: bool,
+) -> tuple[PyTree, PyTree]:
+    """A link's `(updates, state)`, unless the optax functions around it would make them wrong.
 
     Args:
-        stack: from `callers`.
+        link: the link whose `update` has been called.
+        update: does its work, given the 16-bit leaves that a later link rounds.
         grads: as the link was given them.
+        state: likewise.
         params: likewise.
-        has_16_bits: whether `init` saw 16-bit weights, for when `params` does not tell.
+        has_16_bits: whether some weights seem to be 16-bit, for when `params` does not tell.
     """
-    fates, culprit = dict.fromkeys(_narrow(params), _Fate.KEPT), ""
-    if params is None and has_16_bits():
-        fates = dict.fromkeys(_trees.by_path(grads), _Fate.KEPT)
-    elif not fates and any(x.name == "flatten" for x in stack) and has_16_bits():
-        # One wider leaf has made the whole vector wide, so the link will not round it.
+    if _probe.value:
+        if link.rounds and _probe.value == "rounding":
+            return jax.tree.map(later_rounding, grads), state
+        return grads if link.only_watches else jax.tree.map(lambda x: x * x, grads), state
+    stack, unrounded = list(_callers()), frozenset[Path]()
+    if stack and any("averaged" in x._fields for x in records(state)):
+        _check_average(stack, params)
+    if stack and (link.rounds or any(isinstance(x, State) for x in records(state))):
+        unknown = _trees.by_path(grads) if params is None and has_16_bits else ()
+        unrounded = _rounded_later(stack, [*unknown] or _narrow(params))
+    return update(unrounded)
+
+
+def _callers() -> Iterator[_Caller]:
+    """Innermost first. What optax calls its inner functions does not matter."""
+    frame = inspect.currentframe()
+    # Inside a link of sgdx the weights are float32, and that link answers for the rounding.
+    while frame and (module := str(frame.f_globals.get("__name__"))) != "sgdx.links.foreign":
+        if module.startswith("optax.") and not module.startswith(_HELPERS):
+            yield _Caller(frame.f_code.co_qualname.partition(".")[0], frame)
+        frame = frame.f_back
+
+
+def _local(caller: _Caller, name: str) -> Any:
+    if name not in caller.frame.f_locals:
+        raise _UnknownOptaxError(
+            f"sgdx cannot tell whether {caller.name} of optax {optax.__version__} keeps the small "
+            f"steps of 16-bit weights, since it has no variable {name!r}. Write sgdx.chain in "
+            "place of optax.chain, or wrap the whole optimizer in sgdx.chain"
+        )
+    return caller.frame.f_locals[name]
+
+
+def _chain(caller: _Caller) -> _Chain:
+    state, done = _local(caller, "state"), _local(caller, "new_state")
+    if caller.name == "chain":
+        functions = _local(caller, "update_fns")
+    else:
+        named = dict(_local(caller, "transforms"))
+        functions = [link.update for link in named.values()]
+        state, done = [state[name] for name in named], [*done.values()]
+    before = list(zip(functions, done, strict=False))
+    after = list(zip(functions, state, strict=True))[len(done) + 1 :]
+    return _Chain(before, after, *(_local(caller, x) for x in ("updates", "params", "extra_args")))
+
+
+def _rounded_later(stack: Sequence[_Caller], own: Sequence[Path]) -> frozenset[Path]:
+    """Those of a link's 16-bit leaves that a later link rounds. Raises if steps would be lost."""
+    effects, culprit, later = dict.fromkeys(own, Effect.KEPT), "", None
+    if not own and _flatten_hides_16_bits(stack):
         stack = list(itertools.dropwhile(lambda x: x.name != "flatten", stack))
-        fates, culprit = {(): _Fate.CHANGED}, "flatten"
-    own, later = list(fates), None
-    for name, frame in stack if fates else ():
+        effects, culprit = {(): Effect.CHANGED}, "flatten"
+    for caller in stack if effects else ():
+        name = caller.name
         if name == "monitor":
             return frozenset(own)
-        if name in ("chain", "named_chain"):
-            culprit = culprit if _Fate.CHANGED in fates.values() else name
-            fates = _after_followers(frame.f_locals, fates, "rounding")
+        if name in _CHAINS:
+            culprit = culprit if _changed(effects) else name
+            _check_moments(name, chain := _chain(caller), effects)
+            effects = _after_followers(chain, effects, "rounding")
         elif name == "lookahead":
             # It adds the updates to the fast weights itself, so they must be rounded by now.
-            _refuse_changes(fates, culprit)
-            later = _rounded(own, fates) if later is None else later
-            fates, culprit = {(): _Fate.CHANGED}, name
+            _refuse_changes(effects, culprit)
+            later = _rounded(own, effects) if later is None else later
+            effects, culprit = {(): Effect.CHANGED}, name
         elif name not in _TRANSPARENT:
-            fates, culprit = dict.fromkeys(fates, _Fate.CHANGED), name
-            if not _only_rescales(name, frame.f_locals):
-                _refuse_changes(fates, culprit)
-    _refuse_changes(fates, culprit)
-    return _rounded(own, fates) if later is None else later
+            effects, culprit = dict.fromkeys(effects, Effect.CHANGED), name
+            if not _only_rescales(caller):
+                _refuse_changes(effects, culprit)
+    _refuse_changes(effects, culprit)
+    return _rounded(own, effects) if later is None else later
 
 
-def check_average(stack: Sequence[Caller], params: PyTree) -> None:
+def _flatten_hides_16_bits(stack: Sequence[_Caller]) -> bool:
+    """Whether one wider leaf has made the whole vector wide, so that the link will not round it.
+
+    `flatten` keeps only the gradients' tree, so that tells, unless an outer chain has the weights.
+    """
+    outer = list(itertools.dropwhile(lambda x: x.name != "flatten", stack))
+    try:
+        weights = [_local(x, "params") for x in outer if x.name in _CHAINS]
+        trees = [x for x in weights if x is not None] or [_local(x, "updates") for x in outer[:1]]
+    except _UnknownOptaxError:
+        return False
+    return bool(trees) and 0 < len(_narrow(trees[0])) < len(jax.tree.leaves(trees[0]))
+
+
+def _check_average(stack: Sequence[_Caller], params: PyTree) -> None:
     """Raise if what an average of the weights takes for their step has yet to be changed."""
     weights = _trees.by_path(params).items()
-    fates = {path: _Fate.KEPT for path, w in weights if _trees.is_trainable(w)}
-    for name, frame in stack:
-        if name in ("chain", "named_chain"):
-            fates = _after_followers(frame.f_locals, fates, "average")
-    if _Fate.CHANGED in fates.values():
+    effects = {path: Effect.KEPT for path, w in weights if _trees.is_trainable(w)}
+    try:
+        for caller in stack:
+            if caller.name in _CHAINS:
+                effects = _after_followers(_chain(caller), effects, "average")
+    except _UnknownOptaxError:
+        # A new release of optax must not stop a float32 program.
+        if _narrow(params):
+            raise
+    if _changed(effects):
         raise ValueError(
             "in a chain of optax, average_weights cannot see what later links do to the step. "
             "Put it last, or write sgdx.chain in place of optax.chain"
         )
 
 
+def _check_moments(name: str, chain: _Chain, own: Collection[Path]) -> None:
+    """Raise if an earlier link's updates rest on a 16-bit array that it adds to at each step."""
+    for update, state in chain.before:
+        # sgdx's own moments are rounded stochastically.
+        ours = {id(x) for s in records(state) if isinstance(s, State) for x in jax.tree.leaves(s)}
+        narrow = [
+            i for i, x in enumerate(jax.tree.leaves(state)) if _is_narrow(x) and id(x) not in ours
+        ]
+        if narrow and _has_stuck_moments(update, state, chain, narrow, own):
+            raise ValueError(
+                f"optax's {name} would lose the small steps of 16-bit weights: a link before the "
+                "sgdx link keeps its moments in 16 bits, where they stop following the gradients. "
+                "Write sgdx.chain in place of optax.chain, or wrap that link in sgdx.chain"
+            )
+
+
+def _has_stuck_moments(
+    update: Update, state: PyTree, chain: _Chain, narrow: Sequence[int], own: Collection[Path]
+) -> bool:
+    def step(updates: PyTree, state: PyTree) -> tuple[PyTree, PyTree]:
+        return update(updates, state, chain.params, **chain.keywords)
+
+    try:
+        with _probe("moments"), jax.numpy_dtype_promotion("standard"):
+            traced = TracedUpdate(step, chain.updates, state)
+    except (TypeError, ValueError):
+        # It takes another tree than it gives, as `lookahead` does, so it cannot be cleared.
+        return True
+    in_state = traced.effects(state=narrow)[1]
+    in_updates = traced.effects(state={i for i in narrow if in_state[i] > Effect.KEPT})[0]
+    return any(in_updates.get(path, any(in_updates.values())) for path in own)
+
+
+def _is_narrow(x: object) -> bool:
+    return _trees.is_16_bit(getattr(x, "dtype", None))
+
+
 def _narrow(params: PyTree) -> list[Path]:
-    weights = _trees.by_path(params).items()
-    return [path for path, w in weights if _trees.is_16_bit(getattr(w, "dtype", None))]
+    return [path for path, w in _trees.by_path(params).items() if _is_narrow(w)]
 
 
-def _only_rescales(name: str, local: Mapping[str, Any]) -> bool:
+def _only_rescales(caller: _Caller) -> bool:
     """Whether a wrapper keeps no 16-bit weights of its own, which no later link could mend."""
-    return name == "scale_by_galore" or (name == "schedule_free" and not _narrow(local["state"].z))
+    if caller.name == "schedule_free":
+        return not _narrow(_local(caller, "state").z)
+    return caller.name == "scale_by_galore"
 
 
-def _rounded(own: Sequence[Path], fates: Fates) -> frozenset[Path]:
-    worst = max(fates.values(), default=_Fate.KEPT)
-    return frozenset(path for path in own if fates.get(path, worst) == _Fate.ROUNDED_LATER)
+def _rounded(own: Sequence[Path], effects: Effects) -> frozenset[Path]:
+    worst = max(effects.values(), default=Effect.KEPT)
+    return frozenset(path for path in own if effects.get(path, worst) == Effect.ROUNDED_LATER)
 
 
-def _refuse_changes(fates: Fates, culprit: str) -> None:
-    for path in (path for path, fate in fates.items() if fate == _Fate.CHANGED):
+def _changed(effects: Effects) -> list[Path]:
+    return [path for path, effect in effects.items() if effect > Effect.KEPT]
+
+
+def _refuse_changes(effects: Effects, culprit: str) -> None:
+    for path in _changed(effects):
         where = f", such as the one at {_trees.name(path)}" if path else ""
         wrapped = f"it works in 16 bits. Wrap it in sgdx.chain, as in sgdx.chain({culprit}(...))"
         raise ValueError(
@@ -176,61 +279,34 @@ def _refuse_changes(fates: Fates, culprit: str) -> None:
         )
 
 
-def _after_followers(local: Mapping[str, Any], fates: Fates, purpose: str) -> Fates:
-    """The fates once the rest of a chain has run. `local` holds the chain's variables."""
-    state, updates, params = local["state"], local["updates"], local["params"]
-    if "update_fns" in local:
-        links = list(zip(local["update_fns"], state, strict=True))
-    else:
-        links = [(link.update, state[name]) for name, link in local["transforms"]]
-    followers = links[len(local["new_state"]) + 1 :]
-    if not followers or not fates:
-        return fates
+def _after_followers(chain: _Chain, effects: Effects, purpose: str) -> Effects:
+    """The effects once the rest of a chain has run."""
+    _, followers, updates, params, keywords = chain
+    if not followers or not effects:
+        return effects
     leaves, treedef = _trees.flatten(updates if params is None else params)
     paths, gradients = _trees.paths(treedef), _trees.by_path(updates)
     arrays = {path: x for path, x in zip(paths, leaves, strict=True) if hasattr(x, "dtype")}
     narrow = list(arrays) if params is None or purpose == "average" else _narrow(params)
-    if not fates.keys() <= arrays.keys():
+    if not effects.keys() <= arrays.keys():
         # A wrapper has rearranged the tree, so any leaf may be the link's.
-        fates = dict.fromkeys(narrow, max(fates.values()))
-    watched = [path for path in narrow if path in fates]
+        effects = dict.fromkeys(narrow, max(effects.values()))
+    watched = [path for path in narrow if path in effects]
 
     def rest(*given: Array) -> list[Array]:
         found = arrays | dict(zip(watched, given, strict=True))
         tree = treedef.unflatten([_as_update(found.get(x), gradients.get(x)) for x in paths])
         for update, own_state in followers:
-            tree = update(tree, own_state, params, **local["extra_args"])[0]
+            tree = update(tree, own_state, params, **keywords)[0]
         found = _trees.by_path(tree)
         return [jnp.zeros(()) if found.get(path) is None else found[path] for path in watched]
 
-    with probe(purpose), jax.numpy_dtype_promotion("standard"):
+    with _probe(purpose), jax.numpy_dtype_promotion("standard"):
         jaxpr = jax.make_jaxpr(rest)(*(arrays[path] for path in watched))
-    return dict(zip(watched, _through(jaxpr, [fates[path] for path in watched]), strict=True))
+    return dict(zip(watched, through(jaxpr, [effects[path] for path in watched]), strict=True))
 
 
 def _as_update(w: Any, g: Any) -> Any:
     """An array with the type of a weight's update."""
     is_trained = _trees.is_trainable(w) and _trees.is_trainable(g)
     return w.astype(jnp.result_type(w, g)) if is_trained else w
-
-
-def _through(closed: Any, given: Sequence[_Fate]) -> list[_Fate]:
-    """The fates of a jaxpr's results, from those of its arguments."""
-    jaxpr = getattr(closed, "jaxpr", closed)
-    known = dict(zip(map(id, jaxpr.invars), given, strict=True))
-    for equation in jaxpr.eqns:
-        name, params = equation.primitive.name, equation.params
-        fates = [known.get(id(x), _Fate.UNRELATED) for x in equation.invars]
-        worst = max(fates[_COPIES.get(name, 0) :], default=_Fate.UNRELATED)
-        if name == "jit":
-            results = _through(params["jaxpr"], fates)
-        elif name == "cond":
-            branches = [_through(branch, fates[1:]) for branch in params["branches"]]
-            results = [max(x) for x in zip(*branches, strict=True)]
-        elif name == "name" and params["name"] == _MARK:
-            results = [min(worst, _Fate.ROUNDED_LATER)]
-        else:
-            is_changed = worst == _Fate.KEPT and name not in _COPIES
-            results = [_Fate.CHANGED if is_changed else worst] * len(equation.outvars)
-        known.update(zip(map(id, equation.outvars), results, strict=True))
-    return [known.get(id(x), _Fate.UNRELATED) for x in jaxpr.outvars]

@@ -12,6 +12,8 @@ import optax
 from sgdx import _trees
 from sgdx._trees import Frame, Path, PyTree, Static
 from sgdx.engine import counting, guard, inputs
+from sgdx.engine.dependence import Effect
+from sgdx.engine.evaluation import Evaluation
 from sgdx.engine.flow import Flow
 from sgdx.engine.leaf import Ending
 from sgdx.engine.rows import ids_by_leaf
@@ -26,13 +28,11 @@ class Link(optax.GradientTransformationExtraArgs):
     """An `optax.GradientTransformationExtraArgs` that also has `step` and `eval_params`.
 
     `init(params)` gives a state, and `update(grads, state, params)` gives `(updates, state)` for
-    `optax.apply_updates`. Keywords meant for other links are ignored. Outside `jit`, `update` and
+    `apply_updates`. Keywords meant for other links are ignored. Outside `jit`, `update` and
     `step` compile themselves. Links with equal settings are equal, and can be pickled.
     """
 
     settings: Any
-    # None until `init` has been given some weights.
-    _has_seen_16_bits: bool | None = None
 
     def __new__(cls, settings: Any = None) -> Self:
         # A tuple's items are fixed before it exists, so they find it through the closure.
@@ -61,9 +61,16 @@ class Link(optax.GradientTransformationExtraArgs):
         """Add the link's work to the flow."""
         raise NotImplementedError
 
-    def evaluate(self, state: Any, params: PyTree) -> PyTree:
-        """The weights to evaluate, as far as this link is concerned."""
-        return params
+    def evaluate(self, state: Any, params: PyTree, found: Evaluation) -> Evaluation:
+        """What earlier links have found of the weights to evaluate, and this link's part.
+
+        By default the link is taken to change each update with no memory of others, as a clip does.
+        """
+
+        def change(offsets: PyTree) -> PyTree:
+            return self._advance(offsets, state, params, None, {}, "direction")[1]
+
+        return found if self.only_watches else found.after(params, Effect.CHANGED, change)
 
     def frozen(self, params: PyTree, unread: bool = False) -> set[Path]:
         """The leaves that it never moves; with `unread`, those whose gradients it never reads."""
@@ -113,43 +120,29 @@ class Link(optax.GradientTransformationExtraArgs):
 
     def eval_params(self, state: Any, params: PyTree) -> PyTree:
         """The weights to evaluate: their average, Nesterov's true iterate, or else `params`."""
-        return self.evaluate(counting.detach(state)[0], params)
+        return self.evaluate(counting.detach(state)[0], params, Evaluation({}, {})).weights(params)
 
     def _init(self, params: PyTree) -> Any:
-        if dtypes := guard.weight_types(params):
-            self._has_seen_16_bits = self._has_seen_16_bits or any(map(_trees.is_16_bit, dtypes))
         state = self.start(params)
         return counting.with_counter(state) if self.rounds else state
 
     def _update(self, grads: PyTree, state: Any, params: PyTree, keywords: dict[str, Any]) -> Any:
-        if guard.probe.value:
-            return guard.stand_in(grads, self.rounds, self.only_watches), state
         if keywords.pop("rows", None) is not None:
             raise ValueError(
                 "rows= works with opt.step only, since an update is as large as its table. "
                 "sgdx.chain has step"
             )
-        if params is None and self.rounds and self._has_16_bit_weights(grads, state):
+        has_16_bits = params is None and _has_16_bit_weights(grads, state)
+        if has_16_bits and self.rounds:
             raise ValueError(
                 "rounding a 16-bit update needs the weights: call update(grads, state, params)"
             )
         ending: Ending = "update" if self.rounds else "direction"
-        unrounded: frozenset[Path] = frozenset()
-        stack = guard.callers()
-        if stack and any("averaged" in x._fields for x in records(state)):
-            guard.check_average(stack, params)
-        if stack and (self.rounds or any(isinstance(x, State) for x in records(state))):
-            has_16_bits = functools.partial(self._has_16_bit_weights, grads, state)
-            unrounded = guard.rounded_later(stack, grads, params, has_16_bits)
-        return self._advance(grads, state, params, None, keywords, ending, unrounded)[::-1]
 
-    def _has_16_bit_weights(self, grads: PyTree, state: Any) -> bool:
-        known = [x.narrowest for x in records(state) if isinstance(x, State)]
-        # The state of optax's own links does not tell.
-        if not known and self._has_seen_16_bits is not None:
-            return self._has_seen_16_bits
-        arrays = known or jax.tree.leaves(grads)
-        return any(_trees.is_16_bit(getattr(x, "dtype", None)) for x in arrays)
+        def update(unrounded: frozenset[Path]) -> tuple[PyTree, Any]:
+            return self._advance(grads, state, params, None, keywords, ending, unrounded)[::-1]
+
+        return guard.guarded(self, update, grads, state, params, has_16_bits)
 
     def _advance(
         self,
@@ -244,6 +237,12 @@ def _closed(tree: Any) -> Any:
 
 def _rebuilt(kind: type[Link], settings: Any) -> Link:
     return Link.__new__(kind, settings)
+
+
+def _has_16_bit_weights(grads: PyTree, state: Any) -> bool:
+    """The state of optax's own links does not tell, so with only those the gradients must."""
+    known = [x.narrowest for x in records(state) if isinstance(x, State)]
+    return any(_trees.is_16_bit(getattr(x, "dtype", None)) for x in known or jax.tree.leaves(grads))
 
 
 def _traceable(keyword: Any) -> Any:

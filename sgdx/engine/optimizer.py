@@ -12,7 +12,9 @@ import optax
 
 from sgdx import _checks, _trees
 from sgdx._trees import PyTree, promoted
-from sgdx.engine import guard, matrices, norms, scalars
+from sgdx.engine import matrices, norms, scalars
+from sgdx.engine.dependence import Effect
+from sgdx.engine.evaluation import Evaluation, Iterate
 from sgdx.engine.flow import Flow
 from sgdx.engine.leaf import Leaf, StageFunction, Stored
 from sgdx.engine.link import Finish, Link
@@ -76,7 +78,7 @@ class Direction(Link):
         rate = settings.rate(count, plateau)
         allowed = _checks.FINITE if settings.may_ascend else _checks.NON_NEGATIVE
         _checks.check_numbers(allowed, **{} if rate is None else {"learning_rate": rate})
-        dtypes = guard.weight_types(params)
+        dtypes = [_trees.dtype_of(w) for w in leaves if _trees.is_trainable(w)]
         state = (IterateState if settings.rule.iterate else settings.state_type)(
             count=count,
             moments=settings.as_stored(moments),
@@ -201,6 +203,9 @@ class Direction(Link):
             stored, leaf.x if leaf.w is None else leaf.w, leaf.path, leaf.w is not None
         )
 
+    def evaluate(self, state: State, params: PyTree, found: Evaluation) -> Evaluation:
+        return found.after(params, Effect.REMEMBERED)
+
     def moments(self, state: State) -> dict[str, PyTree]:
         """The moments by name, as trees in float32 or wider, however they are stored."""
         rule, trees = self.settings.rule, self.settings.moment_trees(state)
@@ -214,27 +219,32 @@ class Direction(Link):
 class Optimizer(Direction):
     """A rule with its learning rate: a `Link` whose updates are steps. Its state is a `State`."""
 
+    # What a later link may do to the steps. A look-ahead is part of one step, so it clips like one.
+    iterate_allows: ClassVar[Effect] = Effect.CHANGED
+
     @property
     def rounds(self) -> bool:
         return True
 
-    def evaluate(self, state: State, params: PyTree) -> PyTree:
+    def evaluate(self, state: State, params: PyTree, found: Evaluation) -> Evaluation:
+        found = super().evaluate(state, params, found)
         settings, trees = self.settings, self.settings.moment_trees(state)
         if settings.rule.iterate is None:
-            return params
+            return found
         count = state.count.astype(jnp.int32)
         values, _ = scalars.evaluate(
             settings.rule, settings.hyperparameters, count, count, state.log_products
         )
         switches = tuple(scalars.switches(settings.hyperparameters).items())
         leaves, treedef = _trees.flatten(params)
-        points = [
-            iterate(settings.rule, switches, w, stored, values)
-            if stored or (not trees and _trees.is_trainable(w))
-            else w
-            for w, stored in zip(leaves, _by_leaf(trees, treedef), strict=True)
-        ]
-        return treedef.unflatten(points)
+        iterates = {}
+        for path, w, stored in zip(
+            _trees.paths(treedef), leaves, _by_leaf(trees, treedef), strict=True
+        ):
+            if stored or (not trees and _trees.is_trainable(w)):
+                point = iterate(settings.rule, switches, w, stored, values)
+                iterates[path] = Iterate(point, self.iterate_allows, settings.rule.name)
+        return found.with_iterates(iterates)
 
 
 def _by_leaf(trees: Mapping[str, PyTree], treedef: Any) -> list[Arrays]:

@@ -86,4 +86,4 @@ def iterate(rule: Rule, switches: Any, w: Array, stored: Arrays, values: Any) ->
     assert rule.iterate is not None
     dtype = promoted(jnp.float32, w.dtype)
     s, values = Moments(rule, stored, dtype), narrowed(values, dtype)
-    return call(rule.iterate, w.astype(dtype), s, **values, **dict(switches)).astype(w.dtype)
+    return call(rule.iterate, w.astype(dtype), s, **values, **dict(switches)).astype(dtype)

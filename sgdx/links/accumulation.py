@@ -12,6 +12,8 @@ from jax.typing import DTypeLike
 
 from sgdx import _checks, _trees
 from sgdx._trees import Path, PyTree
+from sgdx.engine.dependence import Effect
+from sgdx.engine.evaluation import Evaluation
 from sgdx.engine.flow import Flow
 from sgdx.engine.link import Finish, Link
 from sgdx.engine.scalars import narrowed
@@ -82,6 +84,11 @@ class MultiSteps(Wrapper):
     def frozen(self, params: PyTree, unread: bool = False) -> set[Path]:
         is_read = unread and self.settings.should_skip is not None
         return set() if is_read else self.settings.inner.frozen(params, unread)
+
+    def evaluate(self, state: Any, params: PyTree, found: Evaluation) -> Evaluation:
+        if not (isinstance(self.settings.every, int) and self.settings.every == 1):
+            found = found.after(params, Effect.REMEMBERED)
+        return super().evaluate(state, params, found)
 
     def start(self, params: PyTree) -> optax.MultiStepsState:
         def accumulator(w: Any) -> Array | None:

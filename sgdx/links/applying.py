@@ -34,7 +34,9 @@ def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
     >>> print(f"{apply_updates(w, jnp.full_like(w, -1e-3)).astype(float).mean():.3f}")
     0.999
     """
-    weights, treedef = jax.tree.flatten(params, is_leaf=lambda x: x is None)
+    weights, treedef = _trees.flatten(params)
+    if not any(_trees.is_16_bit(getattr(w, "dtype", None)) for w in weights):
+        return optax.apply_updates(params, updates)
     pairs = list(zip(weights, treedef.flatten_up_to(updates), strict=True))
     narrow = {
         i: (w, u)
@@ -43,9 +45,7 @@ def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
         and jax.tree_util.all_leaves([u])
         and not jnp.iscomplexobj(u)
     }
-    if not narrow:
-        return optax.apply_updates(params, updates)
-    sums = _rounded_sums(narrow)
+    sums = _rounded_sums(narrow) if narrow else {}
     return treedef.unflatten(
         [sums[i] if i in sums else optax.apply_updates(*pair) for i, pair in enumerate(pairs)]
     )

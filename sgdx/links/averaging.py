@@ -9,6 +9,7 @@ from jax import Array
 
 from sgdx import _checks, _trees
 from sgdx._trees import PyTree
+from sgdx.engine.evaluation import Evaluation
 from sgdx.engine.flow import Flow
 from sgdx.engine.link import Finish, Link
 from sgdx.engine.scalars import Hyperparameter, as_float, narrowed, value_at
@@ -64,12 +65,12 @@ class AverageWeights(Link):
         averaged = flow.unless_skipped(optax.safe_increment(count), state.averaged)
         return lambda: AverageState(averaged, flow.join(stage.stored, "average"))
 
-    def evaluate(self, state: AverageState, params: PyTree) -> PyTree:
-        leaves, treedef = _trees.flatten(params)
-        pairs = zip(leaves, _trees.align(state.average, treedef, "state", "params"), strict=True)
-        return treedef.unflatten(
-            [w if x is None or w is None else x.astype(_trees.dtype_of(w)) for w, x in pairs]
-        )
+    def evaluate(self, state: AverageState, params: PyTree, found: Evaluation) -> Evaluation:
+        treedef = _trees.flatten(params)[1]
+        averages = _trees.align(state.average, treedef, "state", "params")
+        pairs = zip(_trees.paths(treedef), averages, strict=True)
+        own = {path: x for path, x in pairs if x is not None}
+        return found._replace(averages={**found.averages, **own})
 
 
 def _average(

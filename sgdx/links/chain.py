@@ -4,6 +4,7 @@ from typing import Any
 
 from sgdx import _trees
 from sgdx._trees import Path, PyTree
+from sgdx.engine.evaluation import Evaluation
 from sgdx.engine.flow import Flow
 from sgdx.engine.link import Finish, Link
 from sgdx.links.averaging import AverageWeights
@@ -50,12 +51,10 @@ class Chain(Link):
         finishes = [link.apply(flow, own) for link, own in self._with_states(state)]
         return lambda: tuple(finish() for finish in finishes)
 
-    def evaluate(self, state: Any, params: PyTree) -> PyTree:
-        # An average takes the place of the weights, so it comes last wherever it stands.
-        pairs = sorted(self._with_states(state), key=lambda pair: _is_average(pair[0]))
-        for link, own in pairs:
-            params = link.evaluate(own, params)
-        return params
+    def evaluate(self, state: Any, params: PyTree, found: Evaluation) -> Evaluation:
+        for link, own in self._with_states(state):
+            found = link.evaluate(own, params, found)
+        return found
 
 
 def _is_average(link: Link) -> bool:

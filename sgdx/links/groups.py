@@ -10,6 +10,7 @@ import optax
 
 from sgdx import _trees
 from sgdx._trees import Path, PyTree
+from sgdx.engine.evaluation import Evaluation
 from sgdx.engine.flow import Flow, masked
 from sgdx.engine.link import Finish, Link
 from sgdx.links.foreign import as_link
@@ -87,11 +88,10 @@ class Partition(Link):
             finishes[name] = link.apply(flow.part(kept, keywords), self._inner(state, name))
         return lambda: _state({name: finish() for name, finish in finishes.items()})
 
-    def evaluate(self, state: Any, params: PyTree) -> PyTree:
-        found = _trees.by_path(params)
+    def evaluate(self, state: Any, params: PyTree, found: Evaluation) -> Evaluation:
         for name, link, kept in self._groups(params):
-            found |= _trees.by_path(link.evaluate(self._inner(state, name), masked(params, kept)))
-        return _trees.flatten(params)[1].unflatten(found.values())
+            found = link.evaluate(self._inner(state, name), masked(params, kept), found)
+        return found
 
 
 def _state(inner: Mapping[Hashable, Any]) -> optax.PartitionState:

@@ -2,13 +2,17 @@
 
 from typing import Literal
 
+import jax
 from jax.typing import ArrayLike
 
 from sgdx import _checks
 from sgdx._trees import PyTree
+from sgdx.engine.dependence import Effect
+from sgdx.engine.evaluation import Evaluation
 from sgdx.engine.flow import Flow
 from sgdx.engine.link import Finish, Link
 from sgdx.engine.plateau import Plateau
+from sgdx.engine.scalars import narrowed
 from sgdx.state.format import PlateauState
 
 
@@ -22,6 +26,12 @@ class OnPlateau(Link):
         seen = self.settings.observe(state, flow.keywords)
         flow.scale(self.settings.rate(seen))
         return lambda: flow.unless_skipped(seen, state)
+
+    def evaluate(self, state: PlateauState, params: PyTree, found: Evaluation) -> Evaluation:
+        def scaled(x: jax.Array) -> jax.Array:
+            return x * narrowed(self.settings.rate(state), x.dtype).astype(x.dtype)
+
+        return found.after(params, Effect.SCALED, lambda offsets: jax.tree.map(scaled, offsets))
 
 
 def on_plateau(

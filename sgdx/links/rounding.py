@@ -42,8 +42,9 @@ class RoundStochastically(Link):
 def round_stochastically() -> Link:
     """Make `optax.apply_updates` round 16-bit weights stochastically, so small updates count.
 
-    Put it last in an `optax.chain`. Wider weights are left alone. `sgdx.chain` does not need it,
-    and also keeps the arithmetic and the moments of optax's links in float32.
+    Put it last in an `optax.chain`. Wider weights are left alone. It cannot mend optax's own
+    moments, which stick in 16 bits, so after those it is an error: use `sgdx.chain`, which keeps
+    them in float32 and needs no such link.
 
     >>> opt = optax.chain(optax.sgd(1e-3), round_stochastically())
     >>> w = jnp.ones(10_000, jnp.bfloat16)

@@ -3,6 +3,7 @@
 from typing import Any, ClassVar
 
 from sgdx._trees import Path, PyTree
+from sgdx.engine.evaluation import Evaluation
 from sgdx.engine.link import Link
 
 
@@ -28,5 +29,5 @@ class Wrapper(Link):
     def frozen(self, params: PyTree, unread: bool = False) -> set[Path]:
         return set() if unread else self.settings.inner.frozen(params)
 
-    def evaluate(self, state: Any, params: PyTree) -> PyTree:
-        return self.settings.inner.evaluate(self.inner_state(state), params)
+    def evaluate(self, state: Any, params: PyTree, found: Evaluation) -> Evaluation:
+        return self.settings.inner.evaluate(self.inner_state(state), params, found)

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from sgdx import _checks
 from sgdx._trees import PyTree
+from sgdx.engine.dependence import Effect
 from sgdx.engine.flow import Flow
 from sgdx.engine.optimizer import Optimizer
 from sgdx.engine.scalars import Hyperparameter, as_float
@@ -52,6 +53,8 @@ class ScheduleFree(Optimizer):
 
     # The sum of the weights of x's average is held in units of the latest, so that it is 1 / c.
     tallies = ("largest_rate", "averaged_steps")
+    # x − y sums many steps, and the state does not tell which of them a later link has clipped.
+    iterate_allows = Effect.SCALED
 
     def _scalars(self, flow: Flow, state: State) -> tuple[dict[str, Any], State]:
         flow.require_whole("schedule_free_adamw")

@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 from sgdx import _trees
 from sgdx._trees import Path, PyTree, Static
+from sgdx.engine.evaluation import Evaluation
 from sgdx.engine.flow import Flow
 from sgdx.engine.link import Finish, Link
 from sgdx.links.foreign import as_link
@@ -91,10 +92,10 @@ class Injected(Link):
         after = flow.unless_skipped(after, before)
         return lambda: after._replace(inner_state=finish())
 
-    def evaluate(self, state: Any, params: PyTree) -> PyTree:
+    def evaluate(self, state: Any, params: PyTree, found: Evaluation) -> Evaluation:
         call = self.settings.value
         link = call.link(call.first(params).inner_state | state.hyperparams)
-        return link.evaluate(state.inner_state, params)
+        return link.evaluate(state.inner_state, params, found)
 
 
 def inject_hyperparams(
