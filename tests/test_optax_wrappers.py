@@ -256,25 +256,20 @@ def test_an_update_that_is_compiled_already_goes_unseen_but_sgdxs_apply_updates_
     assert_allclose(1.5 - wide(w["a"]).mean(), 0.3 * 120 * RATE, rtol=0.04)
 
 
-@pytest.mark.parametrize("flag", [None, "jax_custom_jvp3", "jax_remat3", "jax_scan3"])
-def test_the_guard_sees_through_jaxs_calls(flag):
-    if flag and not hasattr(jax.config, flag):
-        pytest.skip("this JAX does not have the flag")
+@pytest.mark.parametrize("is_future", [False, True])
+def test_the_guard_sees_through_jaxs_calls(is_future, request):
+    if is_future:
+        request.getfixturevalue("future_jax")(scan=True)
 
     def in_calls(function):
         custom = jax.custom_jvp(lambda x: function(x))
         custom.defjvp(lambda x, t: (function(*x), t[0]))
         return optax.stateless(lambda u, _: jax.tree.map(jax.checkpoint(custom), u))
 
-    before = flag and getattr(jax.config, flag)
-    flag and jax.config.update(flag, True)
-    try:
-        for opt in (optax.chain(SGD, SCALE, ROUND), optax.chain(SGD, in_calls(lambda x: x))):
-            assert trace(opt, weights())[0]["a"].dtype == jnp.bfloat16
-        with pytest.raises(ValueError, match="lose the small steps"):
-            trace(optax.chain(SGD, in_calls(lambda x: x / 3)), weights())
-    finally:
-        flag and jax.config.update(flag, before)
+    for opt in (*RIGHT.values(), optax.chain(SGD, in_calls(lambda x: x))):
+        assert trace(opt, weights())[0]["a"].dtype == jnp.bfloat16
+    with pytest.raises(ValueError, match="lose the small steps"):
+        trace(optax.chain(SGD, in_calls(lambda x: x / 3)), weights())
 
 
 def test_an_update_without_the_weights_is_refused_if_the_state_is_for_16_bits():
