@@ -1,5 +1,6 @@
 """`fit` carries a model's state as a hand-written loop does, or refuses the model."""
 
+import itertools
 import re
 
 import chex
@@ -221,3 +222,53 @@ def test_a_mistake_is_named(mistake, message):
     arguments = {"loss": loss, "params": W, "data": DATA, "optimizer": SGD, "model_state": 0.0}
     with pytest.raises(TypeError, match=message):
         sgdx.fit(**arguments | mistake)
+
+
+@pytest.mark.parametrize("framework", ["linen", "nnx", "equinox batch", "equinox ema"])
+def test_batch_norm_is_measured_at_the_averaged_weights(framework, request):
+    """With the right statistics, the whole data score the same in either mode."""
+    key, model_state = jax.random.key(0), None
+    if framework == "linen":
+
+        class Net(nn.Module):
+            @nn.compact
+            def __call__(self, x, train):
+                for width in (4, 1):
+                    x = nn.BatchNorm(not train)(nn.Dense(width)(x))
+                return x
+
+        def loss(params, batch, model_state, key=None):
+            variables = {"params": params, **model_state}
+            outputs, new = Net().apply(variables, batch[0], key is not None, mutable="batch_stats")
+            return error(outputs, batch), new
+
+        model_state = Net().init(key, X, False)
+        params = model_state.pop("params")
+    elif framework == "nnx":
+        nnx = request.getfixturevalue("nnx")
+        rngs, loss = nnx.Rngs(0), nnx_loss
+        params = nnx.Sequential(nnx.Linear(8, 1, rngs=rngs), nnx.BatchNorm(1, rngs=rngs))
+    else:
+
+        def make():
+            norms = [eqx.nn.BatchNorm(n, "batch", mode=framework.split()[1]) for n in (4, 1)]
+            linear = [eqx.nn.Linear(*shape, key=key) for shape in [(8, 4), (4, 1)]]
+            return eqx.nn.Sequential([linear[0], norms[0], linear[1], norms[1]])
+
+        def loss(model, batch, model_state, key=None):
+            net = eqx.nn.inference_mode(model, key is None)
+            outputs, new = jax.vmap(net, (0, None), (0, None), "batch")(batch[0], model_state)
+            return error(outputs, batch), new
+
+        params, model_state = eqx.nn.make_with_state(make)()
+    optimizer = sgdx.chain(sgdx.adam(0.05), sgdx.average_weights(0.95))
+    options = {"model_state": model_state, "key": 0, "validation": SHIFTED, "record_every": 30}
+    result = sgdx.fit(loss, params, itertools.repeat(SHIFTED), optimizer, steps=30, **options)
+    if framework == "nnx":
+        expected = loss(result.params, SHIFTED)
+    else:
+        state = result.model_state
+        for _ in range(1000 if framework == "equinox ema" else 0):  # it trains on running ones
+            state = eqx.filter_jit(loss)(result.params, SHIFTED, state, key)[1]
+        expected = loss(result.params, SHIFTED, state, key)[0]
+    assert result.history["val_loss"][-1] == pytest.approx(float(expected), 0.02)

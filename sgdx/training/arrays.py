@@ -14,9 +14,11 @@ from tqdm import tqdm
 from sgdx.training import stepping
 from sgdx.training.batches import Batches
 from sgdx.training.convolutions import with_channels_last
-from sgdx.training.loop import NEVER, Carry, Loop, Tally, evaluated, repeat
+from sgdx.training.loop import NEVER, Carry, Loop, Tally, repeat
 from sgdx.training.objective import Model, Scalars, merge
+from sgdx.training.prediction import needs_batches, predictor
 from sgdx.training.records import Position, Records, show_loss
+from sgdx.training.skipping import skips_bad_batches
 from sgdx.training.stepping import Optimizer
 from sgdx.training.stream import is_stream
 
@@ -67,6 +69,17 @@ class Arrays:
         key = self.inputs.key
         return run(compiled, self.batches, key, carry, position, bar.total, singly, bar)
 
+    def predict(self, carry: Carry, recent: None) -> Model:
+        """The model to predict with."""
+        function = _predict if needs_batches(carry) else predict
+        return function(self.loop, self.batches, self.optimizer, carry, self.inputs)
+
+    def measure(self, model: Model, carry: Carry, position: Position) -> Scalars:
+        """What a record at that position would measure on the model."""
+        order = _draw(self.batches, self.inputs.key, position.epoch)
+        stop, skips = position.offset or self.batches.steps, skips_bad_batches(carry.state)
+        return _measure(self.loop, self.batches, skips, self.inputs, order, stop, model)
+
 
 class Call(NamedTuple):
     """What one compiled call is to do."""
@@ -99,9 +112,9 @@ def advance(
         if batches.rest:
             carry, short = steps(carry, whole, stop, batches.rest)
             tally = tally.plus(short)
-        means = {name: total / tally.shares for name, total in tally.totals.items()}
-        evaluate = functools.partial(_evaluate, loop, batches, inputs, order, stop)
-        row = merge(means, with_channels_last(evaluate, evaluated(optimizer, carry)))
+        model = predict(loop, batches, optimizer, carry, inputs)
+        skips = skips_bad_batches(carry.state)
+        row = _row(loop, batches, skips, inputs, order, stop, model, tally.means())
         row |= stepping.learning_rate(carry.state)
         loop.check_monitor(row)
         # A record that is there only because the run ends would not be in a longer run.
@@ -120,6 +133,67 @@ def advance(
 _advance = jax.jit(advance, static_argnums=(0, 1, 2), donate_argnums=3)
 
 
+def predict(
+    loop: Loop, batches: Batches, optimizer: Optimizer, carry: Carry, inputs: Inputs
+) -> Model:
+    def take(number: Any) -> Any:
+        indices = batches.sample(inputs.key, number, batches.size)
+        return batches.take(inputs.data, indices, 0, batches.size)
+
+    return predictor(loop.objective, optimizer, carry, take, inputs.key)
+
+
+_predict = jax.jit(predict, static_argnums=(0, 1, 2))
+
+
+def _row(
+    loop: Loop,
+    batches: Batches,
+    skips: bool,
+    inputs: Inputs,
+    order: jax.Array,
+    stop: jax.Array,
+    model: Model,
+    means: Scalars | None = None,
+) -> Scalars:
+    """The steps' means, and what is measured on the model."""
+    row = with_channels_last(
+        functools.partial(_evaluate, loop, batches, inputs, order, stop), model
+    )
+    if loop.stops_on_training and loop.monitor not in row:
+        score = functools.partial(_training_loss, loop, batches, skips, inputs)
+        means = with_channels_last(score, model)
+    return merge(means or {}, row)
+
+
+_measure = jax.jit(_row, static_argnums=(0, 1, 2))
+
+
+def _training_loss(
+    loop: Loop, batches: Batches, skips: bool, inputs: Inputs, model: Model
+) -> Scalars:
+    """The loss and its outputs, a batch at a time, on the same examples at every record."""
+    count = min(_sample_size(batches), batches.examples)
+    order = jnp.arange(count) if count == batches.examples else batches.sample(inputs.key, 0, count)
+
+    def add(size: int, _: None, index: Any) -> tuple[None, Tally]:
+        batch = batches.take(inputs.data, order, index * batches.size, size)
+        row = loop.objective.score(model, batch, jax.random.fold_in(inputs.key, index))
+        share = jnp.asarray(size / batches.size, float)
+        tally = Tally({name: x * share for name, x in row.items()}, share, jnp.int32(NEVER))
+        return None, tally.counted_if(jnp.isfinite(row["loss"])) if skips else tally
+
+    size = min(batches.size, count)
+    whole, rest = divmod(count, size)
+    tally = repeat(functools.partial(add, size), None, 0, whole)[1]
+    return (tally.plus(add(rest, None, whole)[1]) if rest else tally).means()
+
+
+def _sample_size(batches: Batches) -> int:
+    # All the training data at every record within an epoch would take quadratic time.
+    return max(_LEAST_SAMPLE, batches.stride * batches.size)
+
+
 def _evaluate(
     loop: Loop, batches: Batches, inputs: Inputs, order: jax.Array, stop: jax.Array, model: Model
 ) -> Scalars:
@@ -131,8 +205,7 @@ def _evaluate(
 
     if inputs.validation is not None:
         return loop.objective.validate(model, inputs.validation)
-    # All the training data at every record within an epoch would take quadratic time.
-    sample = max(_LEAST_SAMPLE, batches.stride * batches.size)
+    sample = _sample_size(batches)
     if loop.objective.metrics is None or sample >= batches.examples:
         return on_all()
     return jax.lax.cond(stop == batches.steps, on_all, on_sample)

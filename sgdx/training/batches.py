@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 Sampling = Literal["shuffle", "independent"]
 
 # Keeps the shuffles apart from keys that the caller splits off the same key.
-_ORDER_TAG = 0x5D6_0001
+_ORDER_TAG, _SAMPLE_TAG = 0x5D6_0001, 0x5D6_0003
 
 
 def check_count(name: str, value: Any, least: int = 1) -> int:
@@ -146,6 +146,11 @@ class Batches:
             return jax.random.permutation(key, self.examples)
         count = self.steps * self.size if self.sampling else 0
         return jax.random.randint(key, (count,), 0, self.examples)
+
+    def sample(self, key: jax.Array, number: Any, size: int) -> jax.Array:
+        """The indices of `size` independent draws, which no epoch's order depends on."""
+        key = jax.random.fold_in(jax.random.fold_in(key, _SAMPLE_TAG), number)
+        return jax.random.randint(key, (size,), 0, self.examples)
 
     def take(self, data: Any, order: jax.Array, first: Any, size: int) -> Any:
         """The `size` examples from place `first` in the order."""

@@ -1,6 +1,7 @@
 """The host's work that `fit` and `sweep` share: checks, keys, and placing and copying arrays."""
 
 import functools
+import inspect
 import numbers
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
@@ -28,6 +29,7 @@ def prepare(
     validation: Any,
     metrics: Metrics | None,
     monitor: str | None,
+    stopping: bool = False,
 ) -> tuple[Loop, Model]:
     """The static part of a run and the model's arrays, from checked arguments."""
     takes_key = check_functions(loss, metrics, model_state is not None, validation is not None)
@@ -46,9 +48,12 @@ def prepare(
         "validation": validation,
     }.items():
         check_integers(name, tree)
-    objective = Objective(hashable(loss), hashable(metrics), takes_key, skeleton)
+    key = inspect.signature(loss).parameters.get("key")
+    needs_key = key is not None and key.default is key.empty
+    objective = Objective(hashable(loss), hashable(metrics), takes_key, skeleton, needs_key)
     monitor = monitor or ("loss" if validation is None else "val_loss")
-    loop = Loop(objective, monitor, None if tables is None else Static(tables))
+    on_training = stopping and not monitor.startswith("val_")
+    loop = Loop(objective, monitor, None if tables is None else Static(tables), on_training)
     return loop, Model(weights, fixed, model_state)
 
 

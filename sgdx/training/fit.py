@@ -1,6 +1,5 @@
 """`fit`: its arguments, and how they become a run."""
 
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,13 +9,13 @@ from sgdx.training import driver
 from sgdx.training.arrays import Arrays, Inputs
 from sgdx.training.batches import Batches, Sampling, check_count, check_length
 from sgdx.training.driver import Mode
-from sgdx.training.loop import Carry
 from sgdx.training.objective import Metrics
 from sgdx.training.records import Position
 from sgdx.training.results import Checkpoint, FitResult
-from sgdx.training.run import Run, Snapshot
+from sgdx.training.run import Run
 from sgdx.training.stepping import Optimizer, check_optimizer
-from sgdx.training.stream import Stream, is_stream
+from sgdx.training.stopping import Snapshot, unpacked
+from sgdx.training.stream import Stream, is_stream, length
 
 
 def fit(
@@ -81,7 +80,8 @@ def fit(
         mode: whether that entry should fall (`"min"`) or rise (`"max"`). Not needed for a name
             that ends in `loss` or `error`.
         patience: stop when more than this many records in a row fail to improve on the best.
-            The result is then the run at its best record, with the whole history.
+            The result is then the run at its best record, with the whole history. If it follows
+            the training loss, each record measures that at the record's own weights.
         record_every: steps between records within an epoch. Each epoch, and the run, also ends
             with one. Data of unknown length default to 100.
         callback: called at each record with the `FitResult` so far, which it may keep. The run
@@ -97,7 +97,7 @@ def fit(
     if start.model_state is not None:
         model_state = start.model_state
     loop, model = driver.prepare(
-        loss, start.params, model_state, tables, validation, metrics, monitor
+        loss, start.params, model_state, tables, validation, metrics, monitor, patience is not None
     )
     check_optimizer(optimizer, by_rows=tables is not None)
     check_length(epochs, steps, record_every)
@@ -109,6 +109,12 @@ def fit(
     source: Arrays | Stream
     if is_stream(data):
         _check_stream(data, batch_size, sampling, epochs, steps, validation, metrics)
+        if loop.stops_on_training and (record_every or not length(data)):
+            raise ValueError(
+                f"patience must measure {loop.monitor} at each record's weights, and these data "
+                "cannot be read again there. Pass validation= and monitor a val_ entry: some "
+                "training examples will do. Or pass a loader that has a len, with no record_every"
+            )
         keys = _one_key(key, loop.objective.takes_key)
         held_out = None if validation is None or is_stream(validation) else [validation]
         model, keys, held_out = driver.place((model, keys, held_out))
@@ -119,11 +125,10 @@ def fit(
         model, inputs = driver.place((model, Inputs.of(data, validation, keys)))
         source = Arrays(loop, optimizer, batches, inputs)
 
-    pending = not math.isnan(start.metric)
-    carry = Carry(model, start.state, float(start.metric) if pending else 0.0, pending)
-    position = Position(int(start.epoch), int(start.offset), int(start.step))
+    metric, best, failures = unpacked(start.metric, model, start.state)
+    first = Snapshot.of(model, start.state, metric, Position(start.epoch, start.offset, start.step))
     run = Run(source, validation, mode, patience, callback, progress)
-    return run.train(Snapshot(carry, position), epochs, steps)
+    return run.train(first, epochs, steps, best=best, failures=failures)
 
 
 def _one_key(key: Any, needed: bool) -> jax.Array:

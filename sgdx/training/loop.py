@@ -3,20 +3,21 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 from sgdx._trees import Static
-from sgdx.training import stepping
+from sgdx.training import skipping, stepping
 from sgdx.training.convolutions import with_channels_last
 from sgdx.training.objective import Model, Objective, Pass, Scalars
 from sgdx.training.row_grad import row_value_and_grad
 from sgdx.training.skeleton import apply_changes
 from sgdx.training.stepping import Optimizer
+
+T = TypeVar("T")
 
 NEVER = np.iinfo(np.int32).max
 # Keeps the loss's keys apart from keys that the caller splits off the same key.
@@ -48,6 +49,13 @@ class Tally(NamedTuple):
         totals = {name: total + other.totals[name] for name, total in self.totals.items()}
         return Tally(totals, self.shares + other.shares, minimum(self.first_bad, other.first_bad))
 
+    def counted_if(self, sound: jax.Array) -> "Tally":
+        totals, shares = jax.tree.map(lambda x: jnp.where(sound, x, 0), self[:2])
+        return Tally(totals, shares, self.first_bad)
+
+    def means(self) -> Scalars:
+        return {name: total / self.shares for name, total in self.totals.items()}
+
 
 @dataclasses.dataclass(frozen=True)
 class Loop:
@@ -56,6 +64,9 @@ class Loop:
     objective: Objective
     monitor: str
     tables: Static | None  # a mask of the weights that are updated by rows
+    # Whether `patience` follows a value on the training data. A mean over the steps is not that of
+    # any one set of weights, so the loss is then measured again at each record.
+    stops_on_training: bool = False
 
     def step(
         self,
@@ -95,8 +106,14 @@ class Loop:
         totals = {"loss": value.astype(float)} | {k: x * share for k, x in rest.outputs.items()}
         finite = jnp.isfinite(value)
         tally = Tally(totals, jnp.asarray(share, float), jnp.where(finite, NEVER, jnp.int32(index)))
-        for guard in stepping.find(state, optax.ApplyIfFiniteState):
-            model, tally = _skip_unless(finite & guard.last_finite, carry.model, model, tally)
+        if skipping.skips_bad_batches(state):
+            # A batch that is skipped must not reach the statistics or the history either.
+            sound = finite & skipping.gradient_was_finite(state, grads)
+            broken = skipping.gave_up(sound, state, weights, grads)
+            first_bad = jnp.where(broken, jnp.int32(index), NEVER)
+            tally = tally.counted_if(sound)._replace(first_bad=first_bad)
+            model = skipping.statistics_if(sound, carry.model, model)
+            state = skipping.without_stale_sums(state)
         pending = carry.pending & stepping.held_back(carry.state, state)
         return Carry(model, state, carry.metric, pending), tally
 
@@ -118,33 +135,15 @@ class Loop:
 
 
 def repeat(
-    step: Callable[[Carry, Any], tuple[Carry, Tally]], carry: Carry, start: Any, stop: Any
-) -> tuple[Carry, Tally]:
+    step: Callable[[T, Any], tuple[T, Tally]], carry: T, start: Any, stop: Any
+) -> tuple[T, Tally]:
     """`step(carry, index)` for each index from `start` to `stop`, as a compiled loop."""
     traced = jax.jit(step)  # so that eval_shape and the loop share one trace
 
-    def add_step(index: jax.Array, sums: tuple[Carry, Tally]) -> tuple[Carry, Tally]:
+    def add_step(index: jax.Array, sums: tuple[T, Tally]) -> tuple[T, Tally]:
         carry, tally = traced(sums[0], index)
         return carry, sums[1].plus(tally)
 
     zeros = jax.tree.map(jnp.zeros_like, traced.eval_shape(carry, start)[1])
     empty = zeros._replace(first_bad=jnp.int32(NEVER))
     return jax.lax.fori_loop(start, stop, add_step, (carry, empty))
-
-
-def evaluated(optimizer: Optimizer, carry: Carry) -> Model:
-    """The model to predict with."""
-    weights = stepping.eval_params(optimizer, carry.state, carry.model.weights)
-    return carry.model._replace(weights=weights)
-
-
-def _skip_unless(sound: jax.Array, old: Model, new: Model, tally: Tally) -> tuple[Model, Tally]:
-    """A batch that `apply_if_finite` skips must not reach the statistics or the history either."""
-
-    def keep(old: jax.Array, new: jax.Array) -> jax.Array:
-        # Random streams and counters move on.
-        return jnp.where(sound, new, old) if jnp.issubdtype(old.dtype, jnp.inexact) else new
-
-    totals, shares = jax.tree.map(lambda x: jnp.where(sound, x, 0), tally[:2])
-    model = Model(new.weights, *jax.tree.map(keep, old[1:], new[1:]))
-    return model, Tally(totals, shares, jnp.int32(NEVER))

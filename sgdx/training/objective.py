@@ -82,6 +82,7 @@ class Objective:
     metrics: Metrics | None
     takes_key: bool
     skeleton: Skeleton
+    needs_key: bool = False  # whether the loss's `key` has no default
 
     def train(self, model: Model, batch: Any, key: jax.Array) -> tuple[jax.Array, Pass]:
         """The batch's loss in training mode."""
@@ -97,11 +98,16 @@ class Objective:
         params = self.skeleton.for_inference(model.weights, model.fixed)
         return _scalars("metrics", self.metrics(params, batch, **_keyword(model.model_state)))
 
+    def score(self, model: Model, batch: Any, key: jax.Array | None = None) -> Scalars:
+        """The loss and its outputs, in inference mode. It gets `key` only if it must have one."""
+        params = self.skeleton.for_inference(model.weights, model.fixed)
+        keywords = {"key": key} if self.needs_key else {}
+        value, outputs, _ = self._loss(params, batch, model.model_state, **keywords)
+        return {"loss": value.astype(float)} | outputs
+
     def validate(self, model: Model, batch: Any) -> Scalars:
         """The loss, its outputs and the metrics, in inference mode. Any new state is dropped."""
-        params = self.skeleton.for_inference(model.weights, model.fixed)
-        value, outputs, _ = self._loss(params, batch, model.model_state)
-        row = merge({"loss": value.astype(float)} | outputs, self.measure(model, batch))
+        row = merge(self.score(model, batch), self.measure(model, batch))
         return {f"val_{name}": value for name, value in row.items()}
 
     def _loss(

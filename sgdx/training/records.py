@@ -1,6 +1,6 @@
 """What the compiled loop reports to the host, and the history and progress bar made from it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
@@ -24,6 +24,7 @@ class Records(NamedTuple):
     rows: History
     bad_steps: np.ndarray  # each record's first step, from 1, whose loss is not finite; or 0
     last: bool  # whether it is known that no more will come
+    recent: Any = None  # an iterator's last batches, stacked, if `predictor` needs them
 
     def diverged_at(self, monitor: str) -> np.ndarray:
         """For each run, the first step after which a loss or the monitored value is bad; or 0."""

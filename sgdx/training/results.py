@@ -5,7 +5,10 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from sgdx.training.records import History
+from sgdx.training import stopping
+from sgdx.training.objective import Model
+from sgdx.training.records import History, Position
+from sgdx.training.skeleton import split
 
 
 class Checkpoint(NamedTuple):
@@ -22,7 +25,9 @@ class Checkpoint(NamedTuple):
         params: the parameters that the optimizer steps from (for Nesterov, the look-ahead point).
         state: the optimizer's state.
         epoch: the number of epochs done, which decides the next shuffle and dropout keys.
-        metric: the monitored value that the plateau rule has yet to see, or NaN.
+        metric: the monitored value that the plateau rule has yet to see, or NaN. What a callback
+            gets under `patience=` has a dict here, with that value as `"pending"`, the arrays of
+            the best record, and the number of records since.
         step: the number of steps done, from which `history["step"]` goes on.
         offset: how many of them belong to an epoch that is not finished.
         model_state: the model's state, if `fit` was given one.
@@ -31,10 +36,26 @@ class Checkpoint(NamedTuple):
     params: Any
     state: Any
     epoch: int = 0
-    metric: float = math.nan
+    metric: float | dict[str, Any] = math.nan
     step: int = 0
     offset: int = 0
     model_state: Any = None
+
+    def with_best(self) -> "Checkpoint":
+        """Itself with room for the best record, as a callback gets it under `patience=`.
+
+        Orbax needs this as the template to restore such a checkpoint.
+
+        >>> optimizer, w = sgdx.momentum(0.1), jnp.ones(2)
+        >>> sorted(sgdx.Checkpoint(w, optimizer.init(w)).with_best().metric)
+        ['best', 'failures', 'pending']
+        """
+        if isinstance(self.metric, dict):
+            return self
+        model = Model(*split(self.params)[:2], self.model_state)
+        position = Position(self.epoch, self.offset, self.step)
+        best = stopping.Snapshot.of(model, self.state, self.metric, position)
+        return self._replace(metric=stopping.packed(self.metric, best._replace(predictor=model), 0))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,15 +68,18 @@ class FitResult:
 
     Attributes:
         params: the trained parameters, to predict with (`optimizer.eval_params` has been applied).
+            They include a step on any gradients that wait in a `MultiSteps`.
         history: NumPy arrays with an entry for each record: `"step"` (updates so far), `"loss"`
             and the loss's extra outputs (means since the last record), `"learning_rate"` if the
             state has one, `"val_loss"` with validation data, and the metrics.
         checkpoint: all that is needed to carry on.
+        measured_state: the model's state as it goes with `params`; read it as `model_state`.
     """
 
     params: Any
     history: History
     checkpoint: Checkpoint = dataclasses.field(repr=False)
+    measured_state: Any = dataclasses.field(default=None, repr=False)
 
     @property
     def state(self) -> Any:
@@ -64,8 +88,8 @@ class FitResult:
 
     @property
     def model_state(self) -> Any:
-        """The model's state, such as its batch statistics, if `fit` was given one."""
-        return self.checkpoint.model_state
+        """The model's state, such as its batch statistics, to use with `params`."""
+        return self.checkpoint.model_state if self.measured_state is None else self.measured_state
 
 
 class DivergenceError(FloatingPointError):

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,21 +12,15 @@ import numpy as np
 from sgdx.training import driver
 from sgdx.training.arrays import Arrays
 from sgdx.training.batches import mesh_sharding
-from sgdx.training.loop import Carry, evaluated
-from sgdx.training.records import History, Position, Records, Table, progress_bar
+from sgdx.training.loop import Carry
+from sgdx.training.records import History, Records, Table, progress_bar
 from sgdx.training.results import Checkpoint, DivergenceError, FitResult
 from sgdx.training.stepping import Optimizer, eval_params, plateau_modes
+from sgdx.training.stopping import Snapshot, packed
 from sgdx.training.stream import Stream
 
 # A spare copy costs less than one dense step, but as much as hundreds of steps on a table's rows.
 _STEPS_PER_SPARE, _ROW_STEPS_PER_SPARE = 100, 10_000
-
-
-class Snapshot(NamedTuple):
-    """A point of a run, in arrays that are never donated. At the start its state may be None."""
-
-    carry: Carry
-    position: Position
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,23 +33,37 @@ class Run:
     progress: bool
 
     def train(
-        self, start: Snapshot, epochs: int | None, steps: int | None, before: History | None = None
+        self,
+        start: Snapshot,
+        epochs: int | None,
+        steps: int | None,
+        before: History | None = None,
+        best: Snapshot | None = None,
+        failures: int = 0,
     ) -> FitResult:
-        """Train from `start`, adding to the records that came `before`."""
+        """Train from `start`, adding to the records that came `before`.
+
+        `best` is the best of the earlier records, and `failures` is how many have come since.
+        """
         monitor, stopping = self.source.loop.monitor, self.patience is not None
         watched = stopping or self.callback is not None
         carry, plateaus = _first_carry(self.source.optimizer, start.carry)
         sign = -1 if driver.maximises(monitor, self.mode, plateaus, stopping) else 1
-        table, least, failures = Table(before), math.inf, 0
-        now, spare, best = Snapshot(carry, start.position), start, None
+        table, least = Table(before), None
+        now, spare = start._replace(carry=carry), start
+        best = _own(best or now) if stopping and start.position.step else None
+        if self._out_of_patience(failures):
+            return self._result(best or now, table.history())
         with progress_bar(None, self.progress) as bar:
-            for records in self.source.records(*now, epochs, steps, watched, bar):
+            for records in self.source.records(carry, now.position, epochs, steps, watched, bar):
                 table.extend(records.rows)
-                now = Snapshot(records.carry, records.position)
+                now = Snapshot(records.carry, records.position, records.recent)
                 if bad_step := int(records.diverged_at(monitor)):
                     raise self._divergence(bad_step, table, start, spare, best)
                 if not len(records.rows["step"]):  # a run of no steps
                     break
+                if least is None:  # no sooner, since an iterator has no recent batches until now
+                    best, least = self._earlier_best(best, now, sign)
                 score = sign * records.rows[monitor][-1]
                 improved = stopping and score < least
                 if (
@@ -66,17 +74,40 @@ class Run:
                     if driver.is_broken(now.carry.model, start.carry.model):
                         break
                     spare = now._replace(carry=driver.own_copy(now.carry))
+                    spare = spare if self.callback is None else self._with_predictor(spare)
                 failures += 1
                 if improved:
                     least, best, failures = score, spare, 0
-                if self._callback_stops(spare, table):
+                if self._callback_stops(spare, table, best, failures):
                     break
-                if self.patience is not None and failures > self.patience:
+                if self._out_of_patience(failures):
                     break
         # No loss comes after the last update to show that it went wrong.
         if driver.is_broken(now.carry.model, start.carry.model):
             raise self._divergence(now.position.step, table, start, spare, best)
         return self._result(best or now, table.history())
+
+    def _out_of_patience(self, failures: int) -> bool:
+        return self.patience is not None and failures > self.patience
+
+    def _earlier_best(
+        self, best: Snapshot | None, now: Snapshot, sign: int
+    ) -> tuple[Snapshot | None, float]:
+        """The record to beat and its score, measured anew: the data or the monitor may differ."""
+        if best is None:
+            return None, math.inf
+        model = best.predictor or self.source.predict(best.carry, now.recent)
+        row = self.source.measure(model, best.carry, best.position)
+        value = float(row.get(self.source.loop.monitor, math.nan))
+        # Another program may round differently, and a tie must stay a tie.
+        value = best.metric if math.isclose(value, best.metric, rel_tol=1e-5) else value
+        if not math.isfinite(value):
+            return None, math.inf
+        return best._replace(predictor=model), sign * value
+
+    def _with_predictor(self, snapshot: Snapshot) -> Snapshot:
+        model = snapshot.predictor or self.source.predict(snapshot.carry, snapshot.recent)
+        return snapshot._replace(predictor=model)
 
     def _spare_is_due(self, start: Snapshot, spare: Snapshot, records: Records) -> bool:
         step = records.position.step
@@ -85,22 +116,27 @@ class Run:
             gap = _ROW_STEPS_PER_SPARE
         return not records.last and step - spare.position.step >= gap
 
-    def _callback_stops(self, now: Snapshot, table: Table) -> bool:
+    def _callback_stops(
+        self, now: Snapshot, table: Table, best: Snapshot | None, failures: int
+    ) -> bool:
         if self.callback is None:
             return False
-        answer = self.callback(self._result(now, table.history()))
+        memory = None if self.patience is None else packed(now.metric, best or now, failures)
+        answer = self.callback(self._result(now, table.history(), memory))
         # True would be ambiguous: Orbax's `CheckpointManager.save` returns it for a save.
         if isinstance(answer, bool | np.bool_ | jax.Array):
             raise TypeError(f'callback returned {answer}; return "stop" to end the run, or None')
         return isinstance(answer, str) and answer == "stop"
 
-    def _result(self, snapshot: Snapshot, history: History) -> FitResult:
-        carry, (epoch, offset, step) = snapshot
+    def _result(
+        self, snapshot: Snapshot, history: History, memory: dict[str, Any] | None = None
+    ) -> FitResult:
+        carry, (epoch, offset, step), _, predictor = self._with_predictor(snapshot)
+        assert predictor is not None
         join, model = self.source.loop.objective.skeleton.join, carry.model
-        metric = float(carry.metric) if carry.pending else math.nan
-        params = join(model.weights, model.fixed)
+        params, metric = join(model.weights, model.fixed), memory or snapshot.metric
         checkpoint = Checkpoint(params, carry.state, epoch, metric, step, offset, model.model_state)
-        return FitResult(join(*evaluated(self.source.optimizer, carry)[:2]), history, checkpoint)
+        return FitResult(join(*predictor[:2]), history, checkpoint, predictor.model_state)
 
     def _divergence(
         self, step: int, table: Table, start: Snapshot, spare: Snapshot, best: Snapshot | None
@@ -138,6 +174,12 @@ class Run:
             return again.train(spare, None, steps, table.history(spare.position.step))
         except DivergenceError as sooner:  # an accelerator need not repeat its arithmetic exactly
             return sooner.recover()
+
+
+def _own(snapshot: Snapshot) -> Snapshot:
+    """A copy on the devices, whatever restored it."""
+    carry, predictor = driver.own_copy(driver.place((snapshot.carry, snapshot.predictor)))
+    return snapshot._replace(carry=carry, predictor=predictor)
 
 
 def _first_carry(optimizer: Optimizer, start: Carry) -> tuple[Carry, list[jax.Array]]:

@@ -2,16 +2,18 @@
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from sgdx.training.batches import check_integers
 
 # A stack leaves when it is full or late, so that the device never waits long for a slow loader.
 _MOST_BATCHES, _MOST_BYTES, _MOST_SECONDS = 32, 2**21, 0.002
+_RECENT_EXAMPLES = 1024
 _WIDE = (np.dtype(np.int64), np.dtype(np.uint64))
 _ALIGNMENT = 64  # at which XLA's CPU client uses a buffer in place
 
@@ -49,6 +51,40 @@ def stacks(batches: Iterator[Any]) -> Iterator[tuple[Any, int]]:
             count = 0
     if count:
         yield _finished(form[0], stack, count)
+
+
+def stack_trees(trees: Sequence[Any]) -> Any:
+    """In the first tree's structure: two NNX modules of one class may hold unequal initializers."""
+    columns = zip(*map(jax.tree.leaves, trees), strict=True)
+    stacked = [(jnp if isinstance(xs[0], jax.Array) else np).stack(xs) for xs in columns]
+    return jax.tree.unflatten(jax.tree.structure(trees[0]), stacked)
+
+
+def examples_in(batch: Any) -> int:
+    return next((len(x) for x in jax.tree.leaves(batch) if x.ndim), 1)
+
+
+class Recent:
+    """The last batches of those that `stacks` gave: enough to measure a model's statistics on."""
+
+    def __init__(self) -> None:
+        self._batches: list[tuple[int, Any]] = []
+
+    def add(self, data: Any, count: int) -> None:
+        batches = [jax.tree.map(lambda x, i=i: x[i], data) for i in range(count)] or [data]
+        self._batches += [(examples_in(batch), batch) for batch in batches]
+        del self._batches[:-_MOST_BATCHES]
+        while sum(size for size, _ in self._batches[1:]) >= _RECENT_EXAMPLES:
+            del self._batches[0]
+
+    def stacked(self) -> Any:
+        """Those of the shape that has the most examples, or None if there are none."""
+        by_form: dict[Any, list[Any]] = {}
+        for _, batch in self._batches:
+            leaves, tree = jax.tree.flatten(batch)
+            by_form.setdefault((tree, *((x.shape, x.dtype) for x in leaves)), []).append(batch)
+        most = max(by_form.values(), key=lambda some: len(some) * examples_in(some[0]), default=[])
+        return stack_trees(most) if most else None
 
 
 def _finished(tree: Any, stack: list[np.ndarray], count: int) -> tuple[Any, int]:

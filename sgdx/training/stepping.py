@@ -1,7 +1,7 @@
 """What the loop needs from an optimizer: a step, the weights to evaluate, and its rate."""
 
 import inspect
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, Protocol
 
 import jax
@@ -22,10 +22,20 @@ class Optimizer(Hashable, Protocol):
     def update(self) -> Callable[..., Any]: ...
 
 
-def find(state: Any, kind: type) -> list[Any]:
+def find(state: Any, kind: type | tuple[type, ...]) -> list[Any]:
     """The outermost states of that kind anywhere in `state`."""
     nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, kind))
     return [node for node in nodes if isinstance(node, kind)]
+
+
+def replace_each(state: Any, kind: type, new: Iterable[Any]) -> Any:
+    """`state`, with `new` in place of the states that `find` gives."""
+    new = iter(new)
+    return jax.tree.map(
+        lambda node: next(new) if isinstance(node, kind) else node,
+        state,
+        is_leaf=lambda node: isinstance(node, kind),
+    )
 
 
 def check_optimizer(optimizer: Any, by_rows: bool = False) -> None:

@@ -14,10 +14,12 @@ from tqdm import tqdm
 
 from sgdx.training import stepping
 from sgdx.training.batches import check_integers
-from sgdx.training.loop import NEVER, Carry, Loop, Tally, evaluated, repeat
-from sgdx.training.objective import Scalars, merge
+from sgdx.training.loop import NEVER, Carry, Loop, Tally, repeat
+from sgdx.training.objective import Model, Scalars, merge
+from sgdx.training.prediction import needs_batches, predictor
 from sgdx.training.records import Position, Records, show_loss
-from sgdx.training.stacking import as_array, stacks
+from sgdx.training.skipping import skips_bad_batches
+from sgdx.training.stacking import Recent, as_array, examples_in, stacks
 from sgdx.training.stepping import Optimizer
 
 _DEFAULT_STRIDE = 100
@@ -67,11 +69,11 @@ class Stream:
             while step < end and not exhausted:
                 wanted = min(stride - offset % stride, end - step)
                 some = itertools.islice(batches, wanted)
-                carry, tally, taken = self._train(carry, some, epoch, offset, bar)
+                carry, tally, taken, recent = self._train(carry, some, epoch, offset, bar)
                 offset, step, exhausted = offset + taken, step + taken, taken < wanted
                 if not taken:
                     break
-                row = self._row(carry, tally)
+                row = self._row(carry, tally, recent)
                 finished = exhausted or offset == size
                 if (finished or offset % stride == 0) and np.isfinite(row[self.loop.monitor]):
                     carry = _with_metric(carry, row[self.loop.monitor])
@@ -79,18 +81,35 @@ class Stream:
                 rows = {name: np.array([x]) for name, x in ({"step": step} | row).items()}
                 here = Position(epoch + 1, 0, step) if finished else Position(epoch, offset, step)
                 show_loss(bar, rows["loss"])
-                yield Records(carry, here, rows, np.array([bad]), step == end)
+                yield Records(carry, here, rows, np.array([bad]), step == end, recent)
             if step == end:
                 return
             if step == began:
                 return _ran_out(step - position.step)
             epoch, offset = epoch + 1, 0
 
+    def predict(self, carry: Carry, recent: Any) -> Model:
+        """The model to predict with."""
+        function = _compiled_predict if needs_batches(carry) else _predict
+        return function(self.loop, self.optimizer, carry, recent, self.key)
+
+    def measure(self, model: Model, carry: Carry, position: Position | None = None) -> Scalars:
+        """What a record would measure on the model."""
+        row = {}
+        if self.loop.stops_on_training:
+            scores = _over(self.data, lambda batch: _score(self.loop, model, batch, self.key))
+            skips = skips_bad_batches(carry.state)
+            row = _means(x for x in scores if not skips or np.isfinite(x[1]["loss"]))
+        if self.validation is not None:
+            row |= _means(_over(self.validation, functools.partial(_validate, self.loop, model)))
+        return {name: carry.metric.dtype.type(x) for name, x in row.items()}
+
     def _train(
         self, carry: Carry, batches: Iterator[Any], epoch: int, start: int, bar: tqdm
-    ) -> tuple[Carry, Tally, int]:
+    ) -> tuple[Carry, Tally, int, Any]:
         """The steps of one record, or those until a loss is seen not to be finite."""
         sums, stop = _LateSum(), start
+        recent, keeps = Recent(), needs_batches(carry)
         # Flat, because flattening a model at each call can take longer than a step.
         leaves, tree = jax.tree.flatten(carry)
         steps = _compile_steps(self.loop, self.optimizer, tree)
@@ -98,15 +117,20 @@ class Stream:
             span = np.array([epoch, stop, stop := stop + (count or 1)], np.int32)
             leaves, tally = steps(count > 0, leaves, data, self.key, span)
             sums.add(tally)
+            if keeps:
+                recent.add(data, count)
             bar.update(count or 1)
             if sums.diverged:
                 break
-        return jax.tree.unflatten(tree, leaves), sums.total(), stop - start
+        return jax.tree.unflatten(tree, leaves), sums.total(), stop - start, recent.stacked()
 
-    def _row(self, carry: Carry, tally: Tally) -> dict[str, Any]:
+    def _row(self, carry: Carry, tally: Tally, recent: Any) -> dict[str, Any]:
         with np.errstate(invalid="ignore"):  # every batch may have been skipped
-            row = {name: total / tally.shares for name, total in tally.totals.items()}
-        row = merge(row, self._validate(carry))
+            row = tally.means()
+        if self.loop.stops_on_training:
+            row |= self.measure(self.predict(carry, recent), carry)
+        elif self.validation is not None:
+            row = merge(row, self.measure(self.predict(carry, recent), carry))
         row |= jax.device_get(_learning_rate(carry.state))
         self.loop.check_monitor(row)
         return row
@@ -115,25 +139,12 @@ class Stream:
         """Trace it now, so that a mistake does not wait for the first record."""
         if self.validation is None:
             return
-        batch = next(_validation_batches(self.validation), None)
+        batch = next(_as_arrays(self.validation), None)
         if batch is None:
             raise ValueError("validation is empty: it gave no batch")
-        names = _validate.eval_shape(self.loop, self.optimizer, carry, batch)
+        names = _validate.eval_shape(self.loop, carry.model, batch)
         if self.loop.monitor.startswith("val_"):
             self.loop.check_monitor(names)
-
-    def _validate(self, carry: Carry) -> dict[str, Any]:
-        """Means over the validation batches, each weighted by its examples."""
-        if self.validation is None:
-            return {}
-        totals: dict[str, float] = {}
-        examples = 0
-        for batch in _validation_batches(self.validation):
-            size = next((len(x) for x in jax.tree.leaves(batch) if x.ndim), 1)
-            examples += size
-            for name, value in _validate(self.loop, self.optimizer, carry, batch).items():
-                totals[name] = totals.get(name, 0) + size * float(value)
-        return {name: carry.metric.dtype.type(total / examples) for name, total in totals.items()}
 
 
 class _LateSum:
@@ -158,10 +169,26 @@ class _LateSum:
         return self._sum
 
 
-def _validation_batches(validation: Iterable[Any]) -> Iterator[Any]:
-    for batch in validation:
+def _as_arrays(loader: Iterable[Any]) -> Iterator[Any]:
+    for batch in loader:
         check_integers("validation", arrays := jax.tree.map(as_array, batch))
         yield arrays
+
+
+def _over(loader: Iterable[Any], score: Callable[[Any], Scalars]) -> Iterator[tuple[int, Scalars]]:
+    """Each batch's size and scores."""
+    return ((examples_in(batch), score(batch)) for batch in _as_arrays(loader))
+
+
+def _means(scores: Iterable[tuple[int, Scalars]]) -> dict[str, float]:
+    """Means over batches, each weighted by its examples."""
+    totals: dict[str, float] = {}
+    examples = 0
+    for size, row in scores:
+        examples += size
+        for name, value in row.items():
+            totals[name] = totals.get(name, 0) + size * float(value)
+    return {name: total / examples for name, total in totals.items()}
 
 
 def _ran_out(steps: int) -> None:
@@ -191,10 +218,23 @@ def _compile_steps(loop: Loop, optimizer: Optimizer, tree: Any) -> Callable[...,
     return steps
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _validate(loop: Loop, optimizer: Optimizer, carry: Carry, batch: Any) -> Scalars:
-    return loop.objective.validate(evaluated(optimizer, carry), batch)
+@functools.partial(jax.jit, static_argnums=0)
+def _validate(loop: Loop, model: Model, batch: Any) -> Scalars:
+    return loop.objective.validate(model, batch)
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def _score(loop: Loop, model: Model, batch: Any, key: jax.Array) -> Scalars:
+    return loop.objective.score(model, batch, key)
+
+
+def _predict(loop: Loop, optimizer: Optimizer, carry: Carry, recent: Any, key: jax.Array) -> Model:
+    def take(number: Any) -> Any:
+        return jax.tree.map(lambda column: column[number % len(column)], recent)
+
+    return predictor(loop.objective, optimizer, carry, None if recent is None else take, key)
+
+
+_compiled_predict = jax.jit(_predict, static_argnums=(0, 1))
 _learning_rate = jax.jit(stepping.learning_rate)
 _with_metric = jax.jit(functools.partial(Carry.with_metric, wanted=True), donate_argnums=0)

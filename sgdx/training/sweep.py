@@ -3,11 +3,10 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
@@ -15,10 +14,11 @@ from sgdx.training import arrays, driver
 from sgdx.training.arrays import Call, Inputs
 from sgdx.training.batches import Batches, Sampling, check_length
 from sgdx.training.driver import Mode
-from sgdx.training.loop import Carry, Loop, evaluated
+from sgdx.training.loop import Carry, Loop
 from sgdx.training.objective import Metrics, Model
 from sgdx.training.records import History, Position, Table, progress_bar
 from sgdx.training.skeleton import split
+from sgdx.training.stacking import stack_trees
 from sgdx.training.stepping import Optimizer, check_optimizer, plateau_modes
 from sgdx.training.stream import is_stream
 
@@ -107,7 +107,7 @@ def sweep(
     _keys(key, loop.objective.takes_key)
     models = [model, *(Model(*split(start)[:2], model_state) for start in starts[1:])]
     models, inputs = driver.place((models, Inputs.of(data, validation, keys)))
-    by_seed = _stack(models if makes_params else models * len(keys))
+    by_seed = stack_trees(models if makes_params else models * len(keys))
     steps = batches.steps_in(epochs) if steps is None else int(steps)
 
     with progress_bar(math.prod(shape) * steps, progress) as bar:
@@ -206,7 +206,7 @@ def _train(
     ends = _record_ends(batches, steps, made=len(history.pop("step")))
     lost = (diverged_at[..., None] > 0) & (ends >= diverged_at[..., None])
     history = {name: np.where(lost, np.nan, _padded(x, len(ends))) for name, x in history.items()}
-    return (_end(runs, values, carry), carry.state, history, diverged_at), ends
+    return (_end(runs, values, carry, inputs), carry.state, history, diverged_at), ends
 
 
 def _record_ends(batches: Batches, steps: int, made: int) -> np.ndarray:
@@ -237,18 +237,11 @@ def _train_in_turn(
     ends = max(all_ends, key=len)
     for _, _, history, _ in outcomes:
         history |= {name: _padded(column, len(ends)) for name, column in history.items()}
-    return jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), _stack(outcomes)), ends
+    return jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), stack_trees(outcomes)), ends
 
 
 def _count_settings(values: Any) -> int:
     return max(map(len, values.values()), default=1)
-
-
-def _stack(trees: Sequence[Any]) -> Any:
-    """In the first tree's structure: two NNX modules of one class may hold unequal initializers."""
-    columns = zip(*map(jax.tree.leaves, trees), strict=True)
-    stacks = [(jnp if isinstance(xs[0], jax.Array) else np).stack(xs) for xs in columns]
-    return jax.tree.unflatten(jax.tree.structure(trees[0]), stacks)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -272,8 +265,9 @@ def _advance(runs: _Runs, values: Any, carry: Carry, inputs: Inputs, call: Call)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _end(runs: _Runs, values: Any, carry: Carry) -> Model:
-    def end(values: Any, carry: Carry) -> Model:
-        return evaluated(runs.make(**values), carry)
+def _end(runs: _Runs, values: Any, carry: Carry, inputs: Inputs) -> Model:
+    def end(values: Any, carry: Carry, key: jax.Array) -> Model:
+        own = inputs._replace(key=key)
+        return arrays.predict(runs.loop, runs.batches, runs.make(**values), carry, own)
 
-    return runs.map(end, values, (0,), (0,))(values, carry)
+    return runs.map(end, values, (0, None), (0, 0))(values, carry, inputs.key)
