@@ -30,7 +30,8 @@ def after_pending_step(optimizer: Optimizer, state: Any, weights: PyTree, **extr
     probed = find(step(map(_probe, waiting))[0], MultiStepsState)
     stepped = eval_params(optimizer, *step(map(_about_to_step, waiting, probed)))
     # Under `partition`, an accumulator holds only its own group of weights.
-    everywhere, is_due = _paths(weights), {}
+    everywhere = _paths(weights)
+    is_due: dict[jax.tree_util.KeyPath, jax.Array] = {}
     for x in waiting:
         is_due |= dict.fromkeys(_paths(x.acc_grads) & everywhere or everywhere, x.mini_step > 0)
     return jax.tree.map_with_path(

@@ -48,12 +48,12 @@ def unpacked(metric: Any, model: Model, state: Any) -> tuple[float, Snapshot | N
     leaves = metric["best"]
     if isinstance(leaves, Mapping):  # Flax saves a list as a dict
         leaves = [leaves[key] for key in sorted(leaves, key=int)]
-    tree = jax.tree.structure((model, state, 0.0, Position(0, 0, 0), model))
-    if tree.num_leaves != len(leaves):
+    own, tree = jax.tree.flatten((model, state, 0.0, Position(0, 0, 0), model))
+    if len(own) != len(leaves):
         raise ValueError(
             "the checkpoint's best record does not fit its parameters and state. To carry on "
             'without it, pass checkpoint._replace(metric=checkpoint.metric["pending"])'
         )
-    *own, predictor = jax.tree.unflatten(tree, leaves)
-    best = Snapshot.of(*own)._replace(predictor=predictor)
+    *parts, predictor = jax.tree.unflatten(tree, leaves)
+    best = Snapshot.of(*parts)._replace(predictor=predictor)
     return metric["pending"], best, int(metric["failures"])
