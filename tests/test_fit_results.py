@@ -148,6 +148,19 @@ NORMED = {"model_state": {"mean": 0.0, "seen": 0.0, "shift": 2.0}, "key": 0, "st
 NORMED |= {"validation": SHIFTED}
 
 
+@slow
+@pytest.mark.parametrize("options", [{"data": (X + 3, Y), "batch_size": 2}, {"data": "loader"}])
+def test_every_batch_counts_the_same_in_the_statistics(options):
+    def loss(w, batch, model_state):
+        return squares(w, batch), 0.5 * model_state + 0.5 * jnp.mean(batch[0] @ w)
+
+    if options["data"] == "loader":
+        options = {"data": Loader([(X[i : i + 2] + 3, Y[i : i + 2]) for i in range(0, 22, 2)])}
+    optimizer = averaged(0.1)
+    result = sgdx.fit(loss, W, optimizer=optimizer, epochs=1, key=0, model_state=0.0, **options)
+    assert result.model_state == pytest.approx(float(np.mean((X + 3) @ result.params)), abs=1e-5)
+
+
 def averaged(rate):
     return sgdx.chain(sgdx.adam(rate), sgdx.average_weights(0.9))
 

@@ -16,7 +16,7 @@ from sgdx.training.batches import Batches
 from sgdx.training.convolutions import with_channels_last
 from sgdx.training.loop import NEVER, Carry, Loop, Tally, repeat
 from sgdx.training.objective import Model, Scalars, merge
-from sgdx.training.prediction import needs_batches, predictor
+from sgdx.training.prediction import Cycle, needs_batches, predictor
 from sgdx.training.records import Position, Records, show_loss
 from sgdx.training.skipping import skips_bad_batches
 from sgdx.training.stepping import Optimizer
@@ -28,6 +28,7 @@ MAX_RECORDS = 1024
 # Long enough to hide the cost of a call, short enough for the progress bar and for Ctrl-C.
 _SECONDS_PER_CALL = 0.5
 _LEAST_SAMPLE = 10_000
+_MOST_BATCHES_FOR_STATISTICS = 128
 
 
 class Inputs(NamedTuple):
@@ -136,11 +137,14 @@ _advance = jax.jit(advance, static_argnums=(0, 1, 2), donate_argnums=3)
 def predict(
     loop: Loop, batches: Batches, optimizer: Optimizer, carry: Carry, inputs: Inputs
 ) -> Model:
-    def take(number: Any) -> Any:
-        indices = batches.sample(inputs.key, number, batches.size)
-        return batches.take(inputs.data, indices, 0, batches.size)
+    count = min(batches.whole, _MOST_BATCHES_FOR_STATISTICS)
+    order = batches.sample(inputs.key, count * batches.size) if needs_batches(carry) else None
 
-    return predictor(loop.objective, optimizer, carry, take, inputs.key)
+    def take(index: Any) -> Any:
+        assert order is not None
+        return batches.take(inputs.data, order, index * batches.size, batches.size)
+
+    return predictor(loop.objective, optimizer, carry, Cycle(take, count), inputs.key)
 
 
 _predict = jax.jit(predict, static_argnums=(0, 1, 2))
@@ -174,7 +178,7 @@ def _training_loss(
 ) -> Scalars:
     """The loss and its outputs, a batch at a time, on the same examples at every record."""
     count = min(_sample_size(batches), batches.examples)
-    order = jnp.arange(count) if count == batches.examples else batches.sample(inputs.key, 0, count)
+    order = jnp.arange(count) if count == batches.examples else batches.sample(inputs.key, count)
 
     def add(size: int, _: None, index: Any) -> tuple[None, Tally]:
         batch = batches.take(inputs.data, order, index * batches.size, size)

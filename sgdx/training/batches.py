@@ -147,9 +147,11 @@ class Batches:
         count = self.steps * self.size if self.sampling else 0
         return jax.random.randint(key, (count,), 0, self.examples)
 
-    def sample(self, key: jax.Array, number: Any, size: int) -> jax.Array:
-        """The indices of `size` independent draws, which no epoch's order depends on."""
-        key = jax.random.fold_in(jax.random.fold_in(key, _SAMPLE_TAG), number)
+    def sample(self, key: jax.Array, size: int) -> jax.Array:
+        """The indices of `size` random examples, which no epoch's order depends on."""
+        key = jax.random.fold_in(key, _SAMPLE_TAG)
+        if size <= self.examples <= 10 * size:  # of more, repeats are rare and a shuffle is slow
+            return jax.random.permutation(key, self.examples)[:size]
         return jax.random.randint(key, (size,), 0, self.examples)
 
     def take(self, data: Any, order: jax.Array, first: Any, size: int) -> Any:

@@ -3,12 +3,13 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from sgdx._trees import promoted
 from sgdx.links.averaging import AverageState
 from sgdx.state.format import State
 from sgdx.training.accumulated import after_pending_step
@@ -19,13 +20,17 @@ from sgdx.training.skeleton import apply_changes
 from sgdx.training.skipping import is_float, statistics_if
 from sgdx.training.stepping import Optimizer, eval_params, find
 
-# Gives a training batch for any number.
-Take = Callable[[Any], Any]
-
 # Statistics are measured until the old ones have this share in them.
 _FORGOTTEN = 1e-3
 # The most is what a momentum of 0.999 needs.
 _FEWEST_PASSES, _MOST_PASSES, _MOST_BAD_BATCHES = 20, 7000, 32
+
+
+class Cycle(NamedTuple):
+    """Training batches to go round: `take(i)` for each i below `length`."""
+
+    take: Callable[[Any], Any]
+    length: int
 
 
 def needs_batches(carry: Carry) -> bool:
@@ -34,15 +39,15 @@ def needs_batches(carry: Carry) -> bool:
 
 
 def predictor(
-    objective: Objective, optimizer: Optimizer, carry: Carry, take: Take | None, key: jax.Array
+    objective: Objective, optimizer: Optimizer, carry: Carry, batches: Cycle | None, key: jax.Array
 ) -> Model:
     """The model as it would be returned if the run ended here. The run itself is not changed."""
     model = carry.model
 
     def loss(weights: Any, metric: Any = None) -> jax.Array:
-        if take is None:
+        if batches is None:
             return jnp.zeros(())
-        return objective.train(model._replace(weights=weights), take(0), key)[0]
+        return objective.train(model._replace(weights=weights), batches.take(0), key)[0]
 
     if find(carry.state, optax.MultiStepsState):
         extras = {"value": loss(model.weights), "value_fn": loss, "metric": jnp.array(jnp.nan)}
@@ -50,9 +55,9 @@ def predictor(
     else:
         weights = eval_params(optimizer, carry.state, model.weights)
     # Handed back untouched, they are the weights at which the statistics were measured.
-    if take is None or weights is model.weights or not _has_stale_statistics(carry):
+    if batches is None or weights is model.weights or not _has_stale_statistics(carry):
         return model._replace(weights=weights)
-    measure = functools.partial(_with_own_statistics, objective, take, key)
+    measure = functools.partial(_with_own_statistics, objective, batches, key)
     return with_channels_last(measure, model._replace(weights=weights))
 
 
@@ -66,32 +71,52 @@ def _has_stale_statistics(carry: Carry) -> bool:
     return is_averaged and any(map(is_float, jax.tree.leaves(carry.model[1:])))
 
 
-def _with_own_statistics(objective: Objective, take: Take, key: jax.Array, model: Model) -> Model:
-    """The model after enough passes in training mode for its running statistics to be replaced."""
+def _with_own_statistics(
+    objective: Objective, batches: Cycle, key: jax.Array, model: Model
+) -> Model:
+    """The model after enough passes in training mode to replace its running statistics.
+
+    They are then averaged over one more round of the batches, so that each counts the same.
+    """
 
     @jax.jit  # so that its three uses share one trace
     def forward(statistics: Any, number: jax.Array) -> Any:
         given = Model(model.weights, *statistics)
-        rest = objective.train(given, take(number), jax.random.fold_in(key, number))[1]
+        batch = batches.take(number % batches.length)
+        rest = objective.train(given, batch, jax.random.fold_in(key, number))[1]
         return apply_changes(given.fixed, rest.changes), rest.model_state
-
-    def add_batch(number: jax.Array, old: Any) -> Any:
-        new = forward(old, number)
-        return statistics_if(_is_sound(old, new), Model(None, *old), Model(None, *new))[1:]
 
     momenta = _momenta(forward, model[1:])
     is_kept = abs(momenta - 1) < 1e-5  # a constant or a running total
     slowest = jnp.max(momenta, where=~is_kept & (momenta < 1), initial=_FORGOTTEN)
     passes = jnp.clip(math.log(_FORGOTTEN) / jnp.log(slowest), _FEWEST_PASSES, _MOST_PASSES)
-    passes = jnp.where(is_kept.all(), 0, passes).astype(jnp.int32)
-    measured = jax.lax.fori_loop(jnp.int32(0), passes, add_batch, model[1:])
+    passes = passes.astype(jnp.int32)
+
+    def add_batch(number: jax.Array, last: tuple[Any, Any]) -> tuple[Any, Any]:
+        old, means = last
+        new = forward(old, number)
+        new = statistics_if(_is_sound(old, new), Model(None, *old), Model(None, *new))[1:]
+        count = jnp.maximum(number - passes + 1, 1)
+
+        def average(mean: jax.Array, x: jax.Array) -> jax.Array:
+            # Counters move on with the statistics, which may be debiased by them.
+            return mean + (_widened(x) - mean) / count.astype(mean.dtype) if is_float(x) else x
+
+        return new, jax.tree.map(average, means, new)
+
+    total = jnp.where(is_kept.all(), 0, passes + batches.length)
+    first = model[1:], jax.tree.map(_widened, model[1:])
+    measured = jax.lax.fori_loop(jnp.int32(0), total, add_batch, first)[1]
     kept = iter(is_kept)
 
     def choose(old: jax.Array, new: jax.Array) -> jax.Array:
-        # Counters move on with the averages, which may be debiased by them.
-        return jnp.where(next(kept), old, new) if is_float(old) else new
+        return jnp.where(next(kept), old, new.astype(old.dtype)) if is_float(old) else new
 
     return Model(model.weights, *jax.tree.map(choose, model[1:], measured))
+
+
+def _widened(x: jax.Array) -> jax.Array:
+    return x.astype(promoted(jnp.float32, x.dtype)) if is_float(x) else x
 
 
 def _is_sound(old: Any, new: Any) -> jax.Array:

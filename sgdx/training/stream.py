@@ -16,7 +16,7 @@ from sgdx.training import stepping
 from sgdx.training.batches import check_integers
 from sgdx.training.loop import NEVER, Carry, Loop, Tally, repeat
 from sgdx.training.objective import Model, Scalars, merge
-from sgdx.training.prediction import needs_batches, predictor
+from sgdx.training.prediction import Cycle, needs_batches, predictor
 from sgdx.training.records import Position, Records, show_loss
 from sgdx.training.skipping import skips_bad_batches
 from sgdx.training.stacking import Recent, as_array, examples_in, stacks
@@ -229,10 +229,11 @@ def _score(loop: Loop, model: Model, batch: Any, key: jax.Array) -> Scalars:
 
 
 def _predict(loop: Loop, optimizer: Optimizer, carry: Carry, recent: Any, key: jax.Array) -> Model:
-    def take(number: Any) -> Any:
-        return jax.tree.map(lambda column: column[number % len(column)], recent)
+    def take(index: Any) -> Any:
+        return jax.tree.map(lambda column: column[index], recent)
 
-    return predictor(loop.objective, optimizer, carry, None if recent is None else take, key)
+    cycle = None if recent is None else Cycle(take, examples_in(recent))
+    return predictor(loop.objective, optimizer, carry, cycle, key)
 
 
 _compiled_predict = jax.jit(_predict, static_argnums=(0, 1))
