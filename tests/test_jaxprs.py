@@ -68,7 +68,7 @@ def check_convolutions():
     chex.assert_trees_all_close(rewritten(x), jax.jit(model)(x), atol=1e-4)
 
 
-def test_todays_calls():
+def test_the_default_calls():
     check_the_native_loop()
     check_row_grad()
     check_convolutions()
