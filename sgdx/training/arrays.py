@@ -4,11 +4,12 @@ import dataclasses
 import functools
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from tqdm import tqdm
 
 from sgdx.training import stepping
@@ -22,9 +23,9 @@ from sgdx.training.skipping import skips_bad_batches
 from sgdx.training.stepping import Optimizer
 from sgdx.training.stream import is_stream
 
-# A call fills up to this many rows of history. Its length is an argument and not a shape,
-# so one compilation serves any number of epochs.
-MAX_RECORDS = 1024
+# A call fills a buffer of records. How many is an argument and not a shape, so one compilation
+# serves any number of epochs. The buffer is shorter the more runs share it, to stay in the cache.
+_MOST_RECORDS, _FEWEST_RECORDS, _MOST_VALUES = 2**14, 16, 2**18
 # Long enough to hide the cost of a call, short enough for the progress bar and for Ctrl-C.
 _SECONDS_PER_CALL = 0.5
 _LEAST_SAMPLE = 10_000
@@ -85,53 +86,93 @@ class Arrays:
 class Call(NamedTuple):
     """What one compiled call is to do."""
 
-    spans: Any  # `MAX_RECORDS` rows of (epoch, start, stop): the steps of each record
-    length: Any  # how many of them count
+    extent: Any  # the epoch and the offset at which to start, and how many steps to take
     order: Any  # the examples' order, if all the records are in one epoch; else None
 
 
+# From a carry and (epoch, start, stop): the carry, a row of history, and `Tally.first_bad`.
+Record: TypeAlias = Callable[[Carry, jax.Array], tuple[Carry, Scalars, jax.Array]]
+
+
+def record(
+    loop: Loop,
+    batches: Batches,
+    optimizer: Optimizer,
+    inputs: Inputs,
+    order: jax.Array | None,
+    carry: Carry,
+    span: Any,
+) -> tuple[Carry, Scalars, jax.Array]:
+    """A `Record`. If the monitored value is not finite, its last step counts as bad."""
+    epoch, start, stop = span
+    drawn = batches.draw(inputs.key, epoch) if order is None else order
+
+    def steps(carry: Carry, start: Any, stop: Any, size: int) -> tuple[Carry, Tally]:
+        def step(carry: Carry, index: Any) -> tuple[Carry, Tally]:
+            batch = batches.take(inputs.data, drawn, index * batches.size, size)
+            share = size / batches.size
+            return loop.step(optimizer, carry, batch, inputs.key, epoch, index, share)
+
+        return step(carry, 0) if batches.steps == 1 else repeat(step, carry, start, stop)
+
+    whole = jnp.minimum(stop, batches.whole)
+    carry, tally = steps(carry, start, whole, batches.size)
+    if batches.rest:
+        carry, short = steps(carry, whole, stop, batches.rest)
+        tally = tally.plus(short)
+    model = predict(loop, batches, optimizer, carry, inputs)
+    skips = skips_bad_batches(carry.state)
+    row = _row(loop, batches, skips, inputs, drawn, stop, model, tally.means())
+    row |= stepping.learning_rate(carry.state)
+    loop.check_monitor(row)
+    monitored, first_bad = row[loop.monitor], tally.first_bad
+    if loop.monitor != "loss":
+        first_bad = jnp.where(jnp.isfinite(monitored), first_bad, jnp.minimum(first_bad, stop - 1))
+    # A record that is there only because the run ends would not be in a longer run.
+    regular = batches.steps == 1 or (stop % batches.stride == 0) | (stop == batches.steps)
+    return carry.with_metric(monitored, regular), row, first_bad
+
+
+def _capacity(carry: Carry) -> int:
+    return min(max(_MOST_VALUES // carry.metric.size, _FEWEST_RECORDS), _MOST_RECORDS)
+
+
 def advance(
+    record: Record, batches: Batches, carry: Carry, extent: jax.Array
+) -> tuple[Carry, Scalars, jax.Array]:
+    """Train through some records: their rows, and each run's first bad step, from 1, or NEVER."""
+    traced = jax.jit(record)  # so that eval_shape and the loop share one trace
+    epoch, offset, steps = extent
+
+    def add_record(last: Any) -> Any:
+        index, done, carry, rows, first_bad = last
+        if batches.steps == 1:
+            span = epoch + index, 0, 1
+        else:
+            epochs, start = divmod(offset + done, batches.steps)
+            stop = jnp.minimum(start - start % batches.stride + batches.stride, batches.steps)
+            span = epoch + epochs, start, jnp.minimum(stop, start + steps - done)
+        carry, row, bad = traced(carry, jax.tree.map(jnp.int32, span))
+        rows = {
+            k: x.at[index].set(row[k], mode="promise_in_bounds", wrap_negative_indices=False)
+            for k, x in rows.items()
+        }
+        is_first = (bad != NEVER) & (first_bad == NEVER)
+        first_bad = jnp.where(is_first, done + bad - span[1] + 1, first_bad)
+        return index + 1, done + span[2] - span[1], carry, rows, first_bad
+
+    _, row, bad = traced.eval_shape(carry, (epoch, offset, steps))
+    rows = {k: jnp.zeros((_capacity(carry), *x.shape), x.dtype) for k, x in row.items()}
+    first = jnp.int32(0), jnp.int32(0), carry, rows, jnp.full(bad.shape, NEVER, bad.dtype)
+    return lax.while_loop(lambda last: last[1] < steps, add_record, first)[2:]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=3)
+def _advance(
     loop: Loop, batches: Batches, optimizer: Optimizer, carry: Carry, inputs: Inputs, call: Call
-) -> tuple[Carry, tuple[Scalars, jax.Array]]:
-    """Train through some records. Gives their rows of history, and their first bad steps."""
-
-    @jax.jit  # so that eval_shape and the loop share one trace
-    def record(carry: Carry, span: jax.Array) -> tuple[Carry, Any]:
-        epoch, start, stop = span
-        order = batches.draw(inputs.key, epoch) if call.order is None else call.order
-
-        def steps(carry: Carry, start: Any, stop: Any, size: int) -> tuple[Carry, Tally]:
-            def step(carry: Carry, index: Any) -> tuple[Carry, Tally]:
-                batch = batches.take(inputs.data, order, index * batches.size, size)
-                share = size / batches.size
-                return loop.step(optimizer, carry, batch, inputs.key, epoch, index, share)
-
-            return step(carry, 0) if batches.steps == 1 else repeat(step, carry, start, stop)
-
-        whole = jnp.minimum(stop, batches.whole)
-        carry, tally = steps(carry, start, whole, batches.size)
-        if batches.rest:
-            carry, short = steps(carry, whole, stop, batches.rest)
-            tally = tally.plus(short)
-        model = predict(loop, batches, optimizer, carry, inputs)
-        skips = skips_bad_batches(carry.state)
-        row = _row(loop, batches, skips, inputs, order, stop, model, tally.means())
-        row |= stepping.learning_rate(carry.state)
-        loop.check_monitor(row)
-        # A record that is there only because the run ends would not be in a longer run.
-        regular = (stop % batches.stride == 0) | (stop == batches.steps)
-        return carry.with_metric(row[loop.monitor], regular), (row, tally.first_bad)
-
-    def add_record(index: jax.Array, done: tuple[Carry, Any]) -> tuple[Carry, Any]:
-        carry, row = record(done[0], call.spans[index])
-        return carry, jax.tree.map(lambda column, x: column.at[index].set(x), done[1], row)
-
-    row = record.eval_shape(carry, call.spans[0])[1]
-    rows = jax.tree.map(lambda x: jnp.zeros(MAX_RECORDS, x.dtype), row)
-    return jax.lax.fori_loop(0, call.length, add_record, (carry, rows))
-
-
-_advance = jax.jit(advance, static_argnums=(0, 1, 2), donate_argnums=3)
+) -> tuple[Carry, Scalars, jax.Array]:
+    one = functools.partial(record, loop, batches, optimizer, inputs, call.order)
+    return advance(one, batches, carry, call.extent)
 
 
 def predict(
@@ -230,30 +271,24 @@ def run(
     while True:
         if batches.records > 1 and drawn != position.epoch:
             drawn, order = position.epoch, _draw(batches, key, position.epoch)
-        spans = batches.spans(position.epoch, position.offset, end - position.step, count)
-        padded = np.zeros((MAX_RECORDS, 3), np.int32)
-        padded[: len(spans)] = spans
+        ends = batches.ends(position.offset, end - position.step, count)
+        taken = int(ends[-1]) if len(ends) else 0
         started = time.perf_counter()
-        carry, columns = compiled(carry, Call(padded, len(spans), order))
-        rows, bad = _fetch(columns, len(spans))
+        call = Call(np.array([position.epoch, position.offset, taken], np.int32), order)
+        carry, columns, bad = compiled(carry, call)
+        rows = {name: np.asarray(column)[: len(ends)] for name, column in columns.items()}
         in_time = int(count * _SECONDS_PER_CALL / (time.perf_counter() - started))
-        count = 1 if singly else min(max(in_time, 1), MAX_RECORDS)
+        count = 1 if singly else min(max(in_time, 1), _capacity(carry))
 
-        _, starts, stops = spans.T
-        ends = position.step + np.cumsum(stops - starts)
-        taken = int(np.sum(stops - starts))
+        rows, bad = {"step": position.step + ends} | rows, np.asarray(bad).astype(np.int64)
+        diverged_at = np.where(bad == NEVER, 0, position.step + bad)
         epochs, offset = divmod(position.offset + taken, batches.steps)
         position = Position(position.epoch + epochs, offset, position.step + taken)
-        bad_steps = np.where(bad == NEVER, 0, ends - stops + bad + 1)
         show_loss(bar, rows["loss"])
         bar.update(taken * carry.metric.size)
-        yield Records(carry, position, {"step": ends} | rows, bad_steps, position.step == end)
+        yield Records(carry, position, rows, diverged_at, position.step == end)
         if position.step == end:
             return
-
-
-def _fetch(columns: Any, length: int) -> Any:
-    return jax.tree.map(lambda x: np.asarray(x)[..., :length], columns)
 
 
 @functools.partial(jax.jit, static_argnums=0)

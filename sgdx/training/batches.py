@@ -126,18 +126,19 @@ class Batches:
         """The steps in that many epochs, by default one, when `offset` of them are done."""
         return max((1 if epochs is None else int(epochs)) * self.steps - offset, 0)
 
-    def spans(self, epoch: int, offset: int, steps: int, most: int) -> np.ndarray:
-        """(epoch, start, stop) for at most `most` records of the next `steps` steps.
+    def ends(self, offset: int, steps: int, most: int, one_epoch: bool = True) -> np.ndarray:
+        """For at most `most` records of the next `steps` steps, how many steps lead up to each.
 
-        Records within an epoch stop at its end, so that they all share one order.
+        With `one_epoch`, records within an epoch stop at its end, so that they share one order.
         """
-        first = offset // self.stride
-        most = most if self.records == 1 else min(most, self.records - first)
-        later, part = np.divmod(first + np.arange(most), self.records)
-        before = later * self.steps  # these and the steps count from the start of `epoch`
-        start = np.maximum(part * self.stride, offset - before)
-        stop = np.minimum(np.minimum((part + 1) * self.stride, self.steps), offset + steps - before)
-        return np.stack([epoch + later, start, stop], axis=1)[start < stop]
+        if self.records == 1:
+            ends = np.arange(1, most + 1) * self.steps - offset
+        else:
+            first = offset // self.stride
+            last = min(first + most, self.records) if one_epoch else first + most
+            epochs, part = np.divmod(np.arange(first, last) + 1, self.records)
+            ends = epochs * self.steps + part * self.stride - offset
+        return np.minimum(ends[: np.searchsorted(ends, steps) + bool(steps)], steps)
 
     def draw(self, key: jax.Array, epoch: Any) -> jax.Array:
         """The indices of an epoch's examples, in order of use."""

@@ -17,23 +17,15 @@ class Position(NamedTuple):
 
 
 class Records(NamedTuple):
-    """Some records, along the last axis of each array, and where the run stands after them."""
+    """Some records, along the first axis of each array, and where the run stands after them."""
 
     carry: Carry
     position: Position
     rows: History
-    bad_steps: np.ndarray  # each record's first step, from 1, whose loss is not finite; or 0
+    # For each run, the first step, from 1, after which a loss or the monitored value is bad; or 0.
+    diverged_at: np.ndarray
     last: bool  # whether it is known that no more will come
     recent: Any = None  # an iterator's last batches, stacked, if `predictor` needs them
-
-    def diverged_at(self, monitor: str) -> np.ndarray:
-        """For each run, the first step after which a loss or the monitored value is bad; or 0."""
-        bad = self.bad_steps
-        if monitor != "loss":
-            bad = np.where((bad == 0) & ~np.isfinite(self.rows[monitor]), self.rows["step"], bad)
-        never = np.iinfo(np.int64).max
-        first = np.where(bad > 0, bad, never).min(axis=-1, initial=never)
-        return np.where(first == never, 0, first)
 
 
 def progress_bar(steps: int | None, show: bool) -> tqdm:
@@ -43,26 +35,28 @@ def progress_bar(steps: int | None, show: bool) -> tqdm:
 def show_loss(bar: tqdm, losses: np.ndarray) -> None:
     """Put the last record's loss on the bar; of many runs, the least."""
     if losses.size and not bar.disable:
-        bar.set_postfix(loss=f"{np.fmin.reduce(losses[..., -1], None):.4g}", refresh=False)
+        bar.set_postfix(loss=f"{np.fmin.reduce(losses[-1], None):.4g}", refresh=False)
 
 
 class Table:
     """Columns that double in length as they fill, so that reading them at each record is free."""
 
-    def __init__(self, rows: History | None = None) -> None:
+    def __init__(self, rows: History | None = None, expected: int = 0) -> None:
         self._columns: History = {"step": np.zeros(0, np.int64)}
-        self._size = 0
+        self._size, self._expected = 0, expected
         if rows is not None:
             self.extend(rows)
 
     def extend(self, rows: History) -> None:
         end = self._size + len(rows["step"])
         for name, values in rows.items():
-            column = self._columns.get(name, values[..., :0].copy())
-            if column.shape[-1] < end:
-                room = np.zeros((*column.shape[:-1], end), column.dtype)
-                column = np.concatenate([column, room], axis=-1)
-            column[..., self._size : end] = values
+            column = self._columns.get(name, values[:0])
+            if len(column) < end:
+                length = max(end + len(column), self._expected)
+                column, old = np.zeros((length, *column.shape[1:]), column.dtype), column
+                column[: len(old)] = old
+            if end > self._size:
+                column[self._size : end] = values
             self._columns[name] = column
         self._size = end
 
@@ -71,4 +65,4 @@ class Table:
         size = self._size
         if last_step is not None:
             size = int(np.searchsorted(self._columns["step"][:size], last_step, side="right"))
-        return {name: column[..., :size] for name, column in self._columns.items()}
+        return {name: column[:size] for name, column in self._columns.items()}

@@ -58,7 +58,7 @@ class Run:
             for records in self.source.records(carry, now.position, epochs, steps, watched, bar):
                 table.extend(records.rows)
                 now = Snapshot(records.carry, records.position, records.recent)
-                if bad_step := int(records.diverged_at(monitor)):
+                if bad_step := int(records.diverged_at):
                     raise self._divergence(bad_step, table, start, spare, best)
                 if not len(records.rows["step"]):  # a run of no steps
                     break

@@ -78,10 +78,12 @@ class Stream:
                 if (finished or offset % stride == 0) and np.isfinite(row[self.loop.monitor]):
                     carry = _with_metric(carry, row[self.loop.monitor])
                 bad = 0 if tally.first_bad == NEVER else step - offset + int(tally.first_bad) + 1
+                if not bad and self.loop.monitor != "loss":
+                    bad = 0 if np.isfinite(row[self.loop.monitor]) else step
                 rows = {name: np.array([x]) for name, x in ({"step": step} | row).items()}
                 here = Position(epoch + 1, 0, step) if finished else Position(epoch, offset, step)
                 show_loss(bar, rows["loss"])
-                yield Records(carry, here, rows, np.array([bad]), step == end, recent)
+                yield Records(carry, here, rows, np.array(bad), step == end, recent)
             if step == end:
                 return
             if step == began:

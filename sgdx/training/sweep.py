@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -107,15 +108,18 @@ def sweep(
     _keys(key, loop.objective.takes_key)
     models = [model, *(Model(*split(start)[:2], model_state) for start in starts[1:])]
     models, inputs = driver.place((models, Inputs.of(data, validation, keys)))
-    by_seed = stack_trees(models if makes_params else models * len(keys))
     steps = batches.steps_in(epochs) if steps is None else int(steps)
+    axes = _count_settings(values), len(keys)
+    together = _vmap_pays(model.weights) and axes != (1, 1)
+    runs = _Runs(loop, batches, driver.hashable(optimizer), axes if together else (1, 1))
+    models = models if makes_params else models * len(keys)
 
     with progress_bar(math.prod(shape) * steps, progress) as bar:
-        runs = _Runs(loop, batches, driver.hashable(optimizer), _vmap_pays(model.weights))
-        train = _train if runs.together else _train_in_turn
-        outcome, ends = train(runs, values, by_seed, inputs, steps, mode, bar)
+        train = _train_together if together else _train_in_turn
+        outcome, ends = train(runs, values, models, inputs, steps, mode, bar)
+    run_axes = outcome[-1].ndim
     model, state, history, diverged_at = jax.tree.map(
-        lambda x: x.reshape(shape + x.shape[2:]), outcome
+        lambda x: x.reshape(shape + x.shape[run_axes:]), outcome
     )
     trained = loop.objective.skeleton.join(model.weights, model.fixed)
     return SweepResult(trained, state, history | {"step": ends}, diverged_at, model.model_state)
@@ -148,10 +152,15 @@ def _combinations(
     columns = np.meshgrid(*axes.values(), indexing="ij")
     values = {name: column.ravel() for name, column in zip(axes, columns, strict=True)}
     shape = tuple(len(axis) for axis in axes.values())
-    # Traced values cannot be checked, so each optimizer is first made from plain numbers.
-    for index in range(math.prod(shape)):
-        check_optimizer(optimizer(**{name: x[index].item() for name, x in values.items()}), by_rows)
+    # Traced values cannot be checked, so optimizers are first made from plain numbers.
+    for chosen in itertools.product(*map(_least_likely, axes.values())):
+        check_optimizer(optimizer(**dict(zip(axes, chosen, strict=True))), by_rows)
     return shape, values
+
+
+def _least_likely(axis: np.ndarray) -> set[float]:
+    """The values that would fail a check on their range, or on being whole, if any would."""
+    return {axis[place].item() for place in (axis.argmin(), axis.argmax(), (axis % 1).argmax())}
 
 
 def _vmap_pays(weights: Any) -> bool:
@@ -169,14 +178,13 @@ class _Runs(NamedTuple):
     loop: Loop
     batches: Batches
     make: Callable[..., Optimizer]
-    together: bool  # whether arrays have an axis of settings and one of seeds, or hold one run
+    shape: tuple[int, int]  # how many settings and seeds run together. A count of 1 has no axis
 
-    def map(self, function: Any, values: Any, setting_axes: tuple, seed_axes: tuple) -> Any:
+    def map(self, function: Any, setting_axes: tuple, seed_axes: tuple) -> Any:
         """`function(values, ...)` for every setting and seed. Settings share a seed's batches."""
-        if not self.together:
-            return function
-        over_seeds = jax.vmap(function, (None, *seed_axes))
-        return jax.vmap(over_seeds, (0, *setting_axes), axis_size=_count_settings(values))
+        settings, seeds = self.shape
+        function = jax.vmap(function, (None, *seed_axes)) if seeds > 1 else function
+        return jax.vmap(function, (0, *setting_axes)) if settings > 1 else function
 
 
 def _train(
@@ -187,57 +195,60 @@ def _train(
     def compiled(carry: Carry, call: Call) -> Any:
         return _advance(runs, values, carry, inputs, call)
 
-    monitor, batches, table = runs.loop.monitor, runs.batches, Table()
+    monitor, batches = runs.loop.monitor, runs.batches
+    epochs, rest = divmod(steps, batches.steps)
+    planned = min(epochs * batches.records - (-rest // batches.stride), _MOST_PADDING)
     carry, plateaus = _begin(runs, values, model)
     driver.maximises(monitor, mode, plateaus, stopping=False)
     carry, diverged_at = driver.place(carry), np.zeros(carry.metric.shape, np.int64)
-    start = Position(0, 0, 0)
+    start, table = Position(0, 0, 0), Table(expected=planned)
     for records in arrays.run(compiled, batches, inputs.key, carry, start, steps, False, bar):
         table.extend(records.rows)
-        diverged_at = np.where(diverged_at == 0, records.diverged_at(monitor), diverged_at)
+        diverged_at = np.where(diverged_at == 0, records.diverged_at, diverged_at)
         if diverged_at.all():
             break
     carry, history = records.carry, table.history()
-    if history[monitor].size and not np.isfinite(history[monitor][..., 0]).any():
+    if history[monitor].size and not np.isfinite(history[monitor][0]).any():
         driver.blame_validation(inputs.validation, monitor)
     # No loss comes after the last update to show that it went wrong.
     broken = driver.is_broken(carry.model, model, carry.metric.ndim, inputs.key.ndim)
     diverged_at = np.where((diverged_at == 0) & broken, steps, diverged_at)
-    ends = _record_ends(batches, steps, made=len(history.pop("step")))
-    lost = (diverged_at[..., None] > 0) & (ends >= diverged_at[..., None])
-    history = {name: np.where(lost, np.nan, _padded(x, len(ends))) for name, x in history.items()}
+    ends = history.pop("step")
+    ends = ends if len(ends) >= planned else batches.ends(0, steps, planned, one_epoch=False)
+    history = {name: _padded(np.moveaxis(x, 0, -1), len(ends)) for name, x in history.items()}
+    if diverged_at.any():
+        lost = (diverged_at[..., None] > 0) & (ends >= diverged_at[..., None])
+        history = {name: np.where(lost, np.nan, x) for name, x in history.items()}
     return (_end(runs, values, carry, inputs), carry.state, history, diverged_at), ends
-
-
-def _record_ends(batches: Batches, steps: int, made: int) -> np.ndarray:
-    """The steps of the records that were made, and of those that divergence cut off."""
-    epochs, rest = divmod(steps, batches.steps)
-    planned = epochs * batches.records - (-rest // batches.stride)
-    epoch, part = np.divmod(
-        np.arange(1, max(made, min(planned, _MOST_PADDING)) + 1), batches.records
-    )
-    return np.minimum(epoch * batches.steps + part * batches.stride, steps)
 
 
 def _padded(column: np.ndarray, size: int) -> np.ndarray:
     widths = [(0, 0)] * (column.ndim - 1) + [(0, size - column.shape[-1])]
-    return np.pad(column, widths, constant_values=np.nan)
+    return np.pad(column, widths, constant_values=np.nan) if widths[-1][1] else column
+
+
+def _train_together(
+    runs: _Runs, values: Any, models: list[Model], inputs: Inputs, *rest: Any
+) -> tuple[Any, np.ndarray]:
+    settings, seeds = runs.shape
+    values = values if settings > 1 else {name: column[0] for name, column in values.items()}
+    model, key = (stack_trees(models), inputs.key) if seeds > 1 else (models[0], inputs.key[0])
+    return _train(runs, values, model, inputs._replace(key=key), *rest)
 
 
 def _train_in_turn(
-    runs: _Runs, values: Any, model: Model, inputs: Inputs, steps: int, mode: Any, bar: tqdm
+    runs: _Runs, values: Any, models: list[Model], inputs: Inputs, *rest: Any
 ) -> tuple[Any, np.ndarray]:
     def train(setting: int, seed: int) -> Any:
-        own, key = jax.tree.map(lambda x: x[seed], (model, inputs.key))
         chosen = {name: column[setting] for name, column in values.items()}
-        return _train(runs, chosen, own, inputs._replace(key=key), steps, mode, bar)
+        return _train(runs, chosen, models[seed], inputs._replace(key=inputs.key[seed]), *rest)
 
-    shape = _count_settings(values), len(inputs.key)
+    shape = _count_settings(values), len(models)
     outcomes, all_ends = zip(*(train(*index) for index in np.ndindex(shape)), strict=True)
     ends = max(all_ends, key=len)
     for _, _, history, _ in outcomes:
         history |= {name: _padded(column, len(ends)) for name, column in history.items()}
-    return jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), stack_trees(outcomes)), ends
+    return stack_trees(outcomes) if len(outcomes) > 1 else outcomes[0], ends
 
 
 def _count_settings(values: Any) -> int:
@@ -251,17 +262,19 @@ def _begin(runs: _Runs, values: Any, model: Model) -> tuple[Carry, list[jax.Arra
         state = runs.make(**values).init(model.weights)
         return driver.own_copy(Carry(model, state, 0.0, False)), plateau_modes(state)
 
-    return runs.map(begin, values, (None,), (0,))(values, model)
+    return runs.map(begin, (None,), (0,))(values, model)
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
 def _advance(runs: _Runs, values: Any, carry: Carry, inputs: Inputs, call: Call) -> Any:
-    def advance(values: Any, carry: Carry, key: jax.Array, order: Any) -> Any:
-        own = inputs._replace(key=key), call._replace(order=order)
-        return arrays.advance(runs.loop, runs.batches, runs.make(**values), carry, *own)
+    def one(values: Any, key: jax.Array, order: Any, carry: Carry, span: Any) -> Any:
+        own = runs.make(**values), inputs._replace(key=key)
+        return arrays.record(runs.loop, runs.batches, *own, order, carry, span)
 
-    mapped = runs.map(advance, values, (0, None, None), (0, 0, 0))
-    return mapped(values, carry, inputs.key, call.order)
+    # Inside the loop, so that the runs' values lie side by side in each record.
+    record = runs.map(one, (None, None, 0, None), (0, 0, 0, None))
+    record = functools.partial(record, values, inputs.key, call.order)
+    return arrays.advance(record, runs.batches, carry, call.extent)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -270,4 +283,4 @@ def _end(runs: _Runs, values: Any, carry: Carry, inputs: Inputs) -> Model:
         own = inputs._replace(key=key)
         return arrays.predict(runs.loop, runs.batches, runs.make(**values), carry, own)
 
-    return runs.map(end, values, (0, None), (0, 0))(values, carry, inputs.key)
+    return runs.map(end, (0, None), (0, 0))(values, carry, inputs.key)
