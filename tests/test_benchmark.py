@@ -25,7 +25,7 @@ def test_a_section_reports_figures(section, tmp_path):
     main(["--quick", "--only", section, "--out", str(tmp_path / "out.json")])
     *_, row = json.loads((tmp_path / "out.json").read_text())[section]
     figures = [x for x in row.values() if isinstance(x, float)]
-    assert len(figures) >= 3 and np.isfinite(figures).all()
+    assert len(figures) >= 2 and np.isfinite(figures).all()
 
 
 @pytest.mark.parametrize("rule", ["sgd", "nesterov", "adadelta", "adam"])

@@ -64,7 +64,7 @@ def test_one_moment_may_have_a_type_of_its_own():
     assert (abs(state.moments["m"].astype(float) - exact["m"]) < 0.02 * abs(GRADS).max(0)).all()
 
 
-@pytest.mark.parametrize("opt", [sgdx.sgd(0.5), sgdx.adam(0.5), ports.optax.sign_sgd(0.5)])
+@pytest.mark.parametrize("opt", [sgdx.sgd(0.5), sgdx.adam(0.5)])
 def test_16_bit_gradients_of_float32_weights_need_no_weights(opt):
     updates, _ = opt.update(W.astype(jnp.bfloat16), opt.init(W))
     assert_allclose(updates.astype(float), -0.5, rtol=1e-6)

@@ -1,6 +1,7 @@
 """Eight simulated devices, and lowering for accelerators."""
 
 import contextlib
+import functools
 import re
 
 import chex
@@ -101,6 +102,49 @@ def test_tree_map_params_gives_the_specs_for_shard_map(precision):
     found, wanted = jax.tree.map(lambda x: jax.device_get(x.astype(float)), (found, wanted))
     chex.assert_trees_all_close(found, wanted, atol=0.08)
     chex.assert_trees_all_close(*jax.tree.map(jnp.mean, (found, wanted)), atol=2e-3)
+
+
+NEED_WHOLE_WEIGHTS = {
+    "clipping": sgdx.chain(sgdx.clip_by_global_norm(1.0), sgdx.sgd(1.0)),
+    "muon": sgdx.muon(0.1),
+    "soap": sgdx.soap(0.1),
+    "lamb": sgdx.lamb(0.1),
+    "adafactor": sgdx.adafactor(0.1),
+    "skipping": sgdx.apply_if_finite(sgdx.sgd(1.0), 1),
+}
+
+
+@pytest.mark.parametrize("name", NEED_WHOLE_WEIGHTS)
+def test_a_part_of_a_weight_is_refused_where_the_whole_is_needed(name):
+    opt = NEED_WHOLE_WEIGHTS[name]
+    split = jax.shard_map(
+        lambda w: opt.step(w, opt.init(w), w)[1],
+        mesh=cpu_mesh((2,), ("x",)),
+        in_specs=P("x"),
+        out_specs=P("x"),
+    )
+    with pytest.raises(ValueError, match=r"shard_map has split it over \['x'\].*outside"):
+        jax.jit(split).trace(normal((8, 4)))
+
+
+@pytest.mark.parametrize("name", ["clipping", "muon"])
+def test_replicas_and_separate_runs_have_whole_weights(name):
+    opt, mesh, w = NEED_WHOLE_WEIGHTS[name], cpu_mesh((2,), ("x",)), normal((2, 4, 3))
+    on_each = functools.partial(jax.shard_map, mesh=mesh, in_specs=P("x"), out_specs=P("x"))
+
+    def step(g, w):
+        return opt.step(g, opt.init(w), w)[1]
+
+    def replica(g, w):
+        return step(jax.lax.pmean(g, "x"), w)
+
+    copies, wanted = jnp.stack([w[0]] * 2), jnp.stack([step(w.mean(0), w[0])] * 2)
+    in_pmap = jax.pmap(replica, "x", devices=jax.devices("cpu")[:2])
+    for mapped in in_pmap, jax.jit(on_each(jax.vmap(replica))):
+        chex.assert_trees_all_close(*jax.device_get((mapped(w, copies), wanted)), atol=1e-5)
+    runs, states = jax.vmap(opt.step), jax.vmap(opt.init)(w)
+    found, wanted = jax.jit(on_each(runs))(w, states, w), runs(w, states, w)
+    chex.assert_trees_all_close(*jax.device_get((found, wanted)), atol=1e-5)
 
 
 @pytest.mark.parametrize("rule", RULES)

@@ -37,7 +37,7 @@ def in_every_call(f):
 
 def check_the_native_loop():
     rule = sgdx.Rule(lambda g, s, lr: -lr * in_every_call(jax.nn.relu)(g))
-    opt, w = sgdx.chain(sgdx.from_rule(rule, 1.0), sgdx.adam(0.1)), normal(40, 0, "bfloat16")
+    opt, w = sgdx.chain(sgdx.from_rule(rule, 1.0), sgdx.adam(0.1)), normal(1400, 0, "bfloat16")
     found = opt.step(w, opt.init(w), w)
     assert native_calls(opt.step, w, opt.init(w), w)
     with through_xla():

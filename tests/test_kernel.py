@@ -15,6 +15,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax import lax
 from jax.experimental.compute_on import compute_on
@@ -24,7 +25,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import sgdx
 from sgdx import ports
-from sgdx.kernel import compiler, header, support
+from sgdx.engine import link
+from sgdx.kernel import compiler, cost, header, support
 from tests.common import RULES, make, normal, through_xla, via_update, wide
 
 pytestmark = [
@@ -45,6 +47,16 @@ PORTS = [
     lambda **k: ports.keras.Adam(amsgrad=True, **k),
     lambda **k: ports.optax.radam(0.01, nesterov=True, **k),
 ]
+
+
+@pytest.fixture(autouse=True)
+def at_any_size(request, monkeypatch):
+    """The native loop runs even where it would not pay, unless the test is about that choice."""
+    if "pays" not in request.node.name:
+        monkeypatch.setattr(cost, "native_pays", lambda *_: True)
+    link._compiled.cache_clear()
+    yield
+    link._compiled.cache_clear()
 
 
 def native_calls(function, *arguments):
@@ -232,6 +244,50 @@ def test_nested_vmap_reaches_it(with_rows):
         assert_agree(jax.tree.map(lambda x, at=(i, j): x[at], found), outcome(rates[i], ids[j]))
 
 
+@pytest.mark.parametrize("varying", ["nothing", "rate", "state"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_many_short_runs_are_each_as_if_alone(varying, dtype):
+    w = {"a": normal((2, 21, 3), 0, dtype), "b": normal((2, 21), 1, dtype)}
+    rates = jnp.linspace(0.1, 0.3, 21)
+
+    def outcome(w, rate, count):
+        rate = rate if varying == "rate" else 0.1
+        opt = sgdx.MultiSteps(sgdx.adam(rate, multipliers={"a": 1.0, "b": 2.0}), 1)
+        state = opt.init(w)
+        state = optax.tree.set(state, count=count) if varying == "state" else state
+        return via_update(opt)(w, state, w)
+
+    both = jax.vmap(jax.vmap(outcome, (0, 0, None)), (0, None, 0))
+    arguments = w, rates, jnp.array([0, 7])
+    assert native_calls(both, *arguments)
+    found = both(*arguments)
+    for at in (0, 0), (1, 20):
+        own, mine = jax.tree.map(lambda x, at=at: x[at], (w, found))
+        assert_agree(mine, outcome(own, rates[at[1]], arguments[2][at[0]]))
+
+
+@pytest.mark.parametrize(
+    ("opt", "shapes", "runs", "pays"),
+    [
+        (sgdx.adam(), [8], 0, False),
+        (sgdx.adam(), [5000], 0, False),
+        (sgdx.adam(), [2**18], 0, True),
+        (sgdx.chain(sgdx.clip_by_global_norm(1.0), sgdx.adam()), [5000], 0, True),
+        (sgdx.adam(), [2], 4096, True),
+        (sgdx.adam(), [2] * 20, 0, True),
+        (sgdx.adam(), [2], 1, False),
+        (sgdx.momentum(0.1), [5000], 0, False),
+        (sgdx.momentum(0.1), [2**20], 0, True),
+    ],
+)
+def test_it_runs_only_where_it_pays(opt, shapes, runs, pays):
+    def step(w):
+        return opt.step(w, opt.init(w), w)
+
+    w = [jax.ShapeDtypeStruct((runs, n) if runs else (n,), "float32") for n in shapes]
+    assert bool(native_calls(jax.vmap(step) if runs else step, w)) == pays
+
+
 def test_an_export_holds_no_native_call():
     opt, w = sgdx.adam(), normal(40, 0, "bfloat16")
     exported = jax.export.export(jax.jit(lambda w: opt.step(w, opt.init(w), w)[1]))(w)
@@ -341,13 +397,13 @@ import sys, jax, jax.numpy as jnp, sgdx
 assert "llvmlite" not in sys.modules
 hits = []
 jax.monitoring.register_event_listener(lambda name, **_: hits.append(name.endswith("cache_hits")))
-opt, w = sgdx.momentum(0.5), jnp.ones(100)
+opt, w = sgdx.momentum(0.5), jnp.ones(2**17)
 state = opt.init(w)
 if sys.argv[1] == "second":
     sgdx.sgd(1.0).step(w, sgdx.sgd(1.0).init(w), w)
 hits.clear()
 w = opt.step(w, state, w)[1]
-print(sum(hits), w.tolist() == [0.5] * 100, "llvmlite" in sys.modules)
+print(sum(hits), w.tolist() == [0.5] * 2**17, "llvmlite" in sys.modules)
 """
 
 
@@ -373,13 +429,13 @@ import pickle, sys, jax, numpy as np
 from jax.experimental.serialize_executable import deserialize_and_load
 with open(sys.argv[1], "rb") as file:
     step = deserialize_and_load(*pickle.load(file), execution_devices=jax.devices()[:1])
-print(step(np.ones(100, "float32")).tolist() == [0.5] * 100, "sgdx" in sys.modules)
+print(step(np.ones(2**17, "float32")).tolist() == [0.5] * 2**17, "sgdx" in sys.modules)
 """
 
 
 def test_an_executable_made_with_the_switch_off_loads_in_another_process(tmp_path):
     opt, path = sgdx.momentum(0.5), tmp_path / "step"
     with through_xla():
-        step = jax.jit(lambda w: opt.step(w, opt.init(w), w)[1]).lower(jnp.ones(100)).compile()
+        step = jax.jit(lambda w: opt.step(w, opt.init(w), w)[1]).lower(jnp.ones(2**17)).compile()
     path.write_bytes(pickle.dumps(serialize(step)))
     assert in_a_new_process(LOAD, str(path)) == "True False\n"

@@ -186,7 +186,7 @@ def test_moments_shaped_like_the_weights_follow_state_precision():
 @pytest.mark.parametrize(("name", "passes"), [("schedule_free_adamw", 1), ("lamb", 3), ("lars", 3)])
 @pytest.mark.usefixtures("on_a_cpu")
 def test_they_run_in_the_kernel(name, passes):
-    opt, w = make(name, weight_decay=0.1), jnp.ones(100, jnp.bfloat16)
+    opt, w = make(name, weight_decay=0.1), jnp.ones(2000, jnp.bfloat16)
     text = jax.jit(opt.step).lower(w, jax.eval_shape(opt.init, w), w).as_text()
     assert text.count("stablehlo.custom_call") == passes
 

@@ -17,6 +17,7 @@ from experiments.benchmark import (
     recipes,
     rivals,
     skip_gram,
+    small,
     steps,
     switch,
 )
@@ -26,6 +27,8 @@ SECTIONS = {
     "wide-net": recipes.wide_net,
     "rules": steps.rules,
     "trees": steps.trees,
+    "small": small.small,
+    "small-sweep": small.small_sweep,
     "compile": steps.compiling,
     "muon": rivals.muon,
     "8-bit": rivals.eight_bit,

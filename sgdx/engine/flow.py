@@ -21,7 +21,6 @@ from sgdx.engine import leaf as passes
 from sgdx.engine.leaf import Ending, Leaf, Stage, StageFunction, Stored
 from sgdx.engine.scalars import narrowed
 from sgdx.kernel.plan import LARGE
-from sgdx.rules.rule import sqrt
 from sgdx.state.rounding import Noise, salts
 
 
@@ -136,22 +135,40 @@ class Flow:
                     "sgdx.partition to keep that table out of it, or pass a dense gradient"
                 )
 
-    def sum_of_squares(self) -> Array:
+    def require_unsplit(self, work: str) -> None:
+        """Raise inside a `shard_map` that gives each device only a part of a weight.
+
+        Replicas have the same gradient, and separate runs have their own counts of steps.
+        """
+        for leaf in self.moving:
+            axes = _varying_axes(leaf.x) & _varying_axes(leaf.given) - _varying_axes(self.seeds[0])
+            if axes:
+                raise ValueError(
+                    f"{work} needs all of {_trees.name(leaf.path)}, but shard_map has split it "
+                    f"over {sorted(axes)}. Take the step outside shard_map, where jit keeps the "
+                    "shardings. If each device has whole weights, give shard_map check_vma=False"
+                )
+
+    def norm(self) -> Array:
         """Of all the updates; NaN exactly if one is not finite. Links in a row share the pass."""
+        self.require_unsplit("a norm")
         self._settle(leaf for leaf in self.moving if not self._is_repeatable(leaf))
+        self._mark_measured()
         key = tuple((id(leaf.x), *leaf.stages) for leaf in self.moving)
         if key not in self._sums:
             # The arrays are kept, so that their ids are not used again.
             arrays = [leaf.x for leaf in self.moving]
-            self._sums[key] = passes.sum_of_squares(self.moving, self.seeds), arrays
+            self._sums[key] = passes.norm(self.moving, self.seeds), arrays
         return self._sums[key][0]
 
     def norms(self, *trials: Stage) -> Array:
         """Each update's norm, as the scalar of a stage. `trials` run first, and store nothing."""
+        self.require_unsplit("a norm")
         self._settle(leaf for leaf in self.moving if not self._is_repeatable(leaf))
+        self._mark_measured()
         leaves = [dataclasses.replace(x, stages=[*x.stages, *trials]) for x in self.moving]
-        sums, zero = passes.sums_by_leaf(leaves, self.seeds), jnp.zeros(())
-        return sqrt(self.by_leaf([sums.get(x.position, zero) for x in self.leaves] or [zero]))
+        norms, zero = passes.norms_by_leaf(leaves, self.seeds), jnp.zeros(())
+        return self.by_leaf([norms.get(x.position, zero) for x in self.leaves] or [zero])
 
     def updates(self) -> list[Array | None]:
         """The updates so far, in float32 or wider."""
@@ -205,6 +222,10 @@ class Flow:
             passes.run(leaves, "nothing", self.seeds)
         return [leaf.x for leaf in self.leaves]
 
+    def _mark_measured(self) -> None:
+        for leaf in self.moving:
+            leaf.is_measured = True
+
     def _is_repeatable(self, leaf: Leaf) -> bool:
         """Whether a leaf's stages can run more than once, or under a further condition."""
         return leaf.when is self.when and not any(stage.stored for stage in leaf.stages)
@@ -213,6 +234,12 @@ class Flow:
         passes.run(leaves := list(leaves), "wide", self.seeds)
         for leaf in leaves:
             leaf.when = self.when
+
+
+def _varying_axes(x: Array) -> frozenset[str]:
+    """The axes of a `shard_map` along which devices may hold different values."""
+    kind: Any = jax.typeof(x)
+    return kind.manual_axis_type.varying if hasattr(kind, "manual_axis_type") else kind.vma
 
 
 def _is_large_float32(leaf: Leaf) -> bool:

@@ -12,8 +12,8 @@ from jax import Array
 
 from sgdx import _trees
 from sgdx._trees import is_16_bit, promoted
-from sgdx.kernel.fuse import RESULT, SUM, Arrays, Fused, NotElementwiseError
-from sgdx.rules.rule import square
+from sgdx.kernel.fuse import RESULT, Arrays, Fused, NotElementwiseError
+from sgdx.rules.rule import Squares
 from sgdx.state.rounding import Noise, add_to_weight, as_update
 
 # Each leaf's arrays of state, by its position in the whole tree.
@@ -56,6 +56,7 @@ class Leaf:
         gradient_dtype: the type of the gradient that came in.
         watchers: stages to run last.
         is_zeroed: whether `x` is None because a link set it to zero, not for want of a gradient.
+        is_measured: whether a norm has read `x`.
     """
 
     position: int
@@ -70,6 +71,7 @@ class Leaf:
     watchers: list[Stage] = dataclasses.field(default_factory=list)
     when: Array | None = None
     is_zeroed: bool = False
+    is_measured: bool = False
 
     def arrays(self) -> Arrays:
         arrays = {"x": self.x} if self.w is None else {"x": self.x, "w": self.w}
@@ -102,21 +104,29 @@ def run(leaves: Sequence[Leaf], ending: Ending, seeds: Any) -> None:
             leaf.stages = []
 
 
-def sum_of_squares(leaves: Sequence[Leaf], seeds: Any) -> Array:
+def norm(leaves: Sequence[Leaf], seeds: Any) -> Array:
+    """The norm of all the leaves' updates together. It is NaN exactly if one is not finite."""
     sums = [
-        fused.total({leaf.position: leaf.arrays() for leaf in group}).astype(float)
+        fused.totals({leaf.position: leaf.arrays() for leaf in group})
         for fused, group in _passes(leaves, "sum", seeds)
     ]
-    return functools.reduce(jnp.add, sums) if sums else jnp.zeros(())
+    return _added(sums).root() if sums else jnp.zeros(())
 
 
-def sums_by_leaf(leaves: Sequence[Leaf], seeds: Any) -> dict[int, Array]:
-    """Each leaf's own sum of squares, by its position."""
+def norms_by_leaf(leaves: Sequence[Leaf], seeds: Any) -> dict[int, Array]:
+    """Each leaf's own norm, by its position."""
     return {
-        leaf.position: fused.total({leaf.position: leaf.arrays()}).astype(float)
+        leaf.position: _added([fused.totals({leaf.position: leaf.arrays()})]).root(leaf.x.size)
         for fused, group in _passes(leaves, "sum", seeds)
         for leaf in group
     }
+
+
+def _added(sums: Sequence[Arrays]) -> Squares:
+    def total(name: str) -> Array:
+        return functools.reduce(jnp.add, (x[name].astype(float) for x in sums))
+
+    return Squares(*map(total, Squares._fields))
 
 
 def _passes(leaves: Sequence[Leaf], ending: Ending, seeds: Any) -> Iterator[tuple[Fused, Any]]:
@@ -132,7 +142,7 @@ def _passes(leaves: Sequence[Leaf], ending: Ending, seeds: Any) -> Iterator[tupl
         function = functools.partial(_one_pass, stages, ending, leaf.dtype, leaf.gradient_dtype)
         scalars = (seeds, [stage.scalars for stage in leaf.stages])
         tables = [] if leaf.ids is None else names[1:]
-        yield Fused(function, scalars, names, leaf.when, leaf.ids, tables), group
+        yield Fused(function, scalars, names, leaf.when, leaf.ids, tables, leaf.is_measured), group
 
 
 def _one_pass(
@@ -158,8 +168,7 @@ def _one_pass(
     if ending == "nothing":
         return outputs
     if ending == "sum":
-        # 0 · x makes an infinite element NaN, which a sum that merely overflows is not.
-        return {SUM: square(x) + (0 * x).real}
+        return Squares.of(x)._asdict()
     if w is None:
         is_narrow = ending == "direction" and is_16_bit(gradient_dtype)
         return outputs | {RESULT: x.astype(gradient_dtype) if is_narrow else x}

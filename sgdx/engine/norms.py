@@ -11,13 +11,14 @@ from sgdx.engine.flow import Flow
 from sgdx.engine.leaf import Stage, StageFunction, Stored
 from sgdx.engine.scalars import narrowed
 from sgdx.kernel.fuse import Arrays
-from sgdx.rules.rule import sqrt, square, sum_along
+from sgdx.rules.rule import Squares, sum_along
 from sgdx.state.rounding import Noise
 
 
 def in_place(x: Array) -> Array:
     """The norm, within the pass that needs it."""
-    return sqrt((sum_along(square(x), x.ndim - 1) if x.ndim > 1 else square(x)).sum())
+    sums = ((sum_along(y, x.ndim - 1) if x.ndim > 1 else y).sum() for y in Squares.of(x))
+    return Squares(*sums).root(x.size)
 
 
 def measured(

@@ -108,6 +108,8 @@ class Direction(Link):
         flow.thaw()
         for leaf in flow.moving:
             self._check(leaf, stored[leaf.position])
+        if settings.rule.shapes or settings.rule.scope == "matrix":
+            flow.require_unsplit(settings.rule.name)
         values, after = self._scalars(flow, state)
         if settings.rule.scope == "matrix":
             self._on_matrices(flow, values, stored)

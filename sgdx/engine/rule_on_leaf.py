@@ -57,7 +57,7 @@ def _limited(g: Array, rule: Rule, stored: Arrays) -> Array:
         return g
     kinds = set(rule.moments.values())
     if not kinds & {"square", "peak"}:
-        return g + 0 * g if kinds else g
+        return g + 0 * g if kinds and not rule.is_linear else g
     real = jnp.finfo(g.dtype).dtype
     is_double = real == np.float64 and all(
         x.dtype in (np.float64, np.complex128) for x in stored.values()
@@ -69,9 +69,14 @@ def _limited(g: Array, rule: Rule, stored: Arrays) -> Array:
         largest = lax.stop_gradient(abs(g).max(initial=0))
         room = limit / np.asarray(math.sqrt(max(g.size, 1)), real)
         return g * (room / jnp.maximum(largest, room)).astype(g.dtype) + 0 * g
-    if jnp.iscomplexobj(g):
-        return lax.complex(*(lax.clamp(-limit, x, limit) for x in (g.real, g.imag))) + 0 * g
-    return lax.clamp(-limit, g, limit) + 0 * g
+
+    def clamped(x: Array) -> Array:
+        # Unlike `lax.clamp`, each of these is one instruction on a CPU.
+        ceiling = limit + 0 * x
+        x = jnp.where(x > -limit, x, -limit)
+        return jnp.where(x < ceiling, x, ceiling)
+
+    return lax.complex(clamped(g.real), clamped(g.imag)) if jnp.iscomplexobj(g) else clamped(g)
 
 
 @functools.partial(jax.jit, static_argnums=0)

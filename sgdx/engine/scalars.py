@@ -103,11 +103,16 @@ def _beta(given: Any, count: Array, name: str) -> tuple[Array, Array, Array]:
     return value, rest, jnp.log1p(-jnp.minimum(rest, 1 - jnp.finfo(rest.dtype).epsneg))
 
 
+def _correction(log_product: Array) -> Array:
+    """1 / (1 − eˣ). This form has no cancellation either, and costs XLA half of `expm1`."""
+    return 0.5 - 0.5 / jnp.tanh(log_product / 2)
+
+
 def _steady(given: Any, count: Array, t: Array, name: str) -> tuple[Decay, Array]:
     """β with the correction 1 / (1 − βᵗ), and t log β."""
     value, rest, log = _beta(given, count, name)
-    coming = Decay(value, rest, -1 / jnp.expm1((t + 1) * log))
-    return Decay(value, rest, -1 / jnp.expm1(t * log), coming), jnp.stack([t * log, 0 * t])
+    coming = Decay(value, rest, _correction((t + 1) * log))
+    return Decay(value, rest, _correction(t * log), coming), jnp.stack([t * log, 0 * t])
 
 
 def _changing(given: Any, count: Array, log_product: Array, name: str) -> tuple[Decay, Array]:
@@ -118,7 +123,7 @@ def _changing(given: Any, count: Array, log_product: Array, name: str) -> tuple[
     # Kahan's summation: in plain float32, a million terms of 1e-6 add up percents off.
     total = before + (log + lost)
     after = jnp.stack([total, (log + lost) - (total - before)])
-    return Decay(value, rest, -1 / jnp.expm1(total)), after
+    return Decay(value, rest, _correction(total)), after
 
 
 def evaluate(
@@ -128,7 +133,8 @@ def evaluate(
 
     `own` is the count again or, where each leaf counts its own steps, a vector of those.
     """
-    t = as_float(own) + 1
+    # From the new count, so that XLA need not keep a copy of the old one.
+    t = as_float(optax.safe_increment(own))
     values: dict[str, Any] = {"t": t}
     kept, after = with_products(rule, prepared), {}
     for name, given in prepared.items():

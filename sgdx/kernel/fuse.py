@@ -9,18 +9,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import Literal
+from jax.extend.core import Literal, jaxpr_as_fun
 
 from sgdx.kernel.plan import LARGE
-from sgdx.kernel.portable import Pass, is_plain, through_xla
+from sgdx.kernel.portable import Pass, Runs, is_plain, through_xla
 from sgdx.kernel.primitive import pass_p
 from sgdx.kernel.program import Body, read
 
 Arrays: TypeAlias = dict[str, Array]
 # (scalars, one leaf's arrays, each element's index) -> outputs by name.
 Function: TypeAlias = Callable[[Any, Arrays, Array], Arrays]
-# The outputs that replace no array: one is returned, and the other is summed over all leaves.
-RESULT, SUM = "result", "sum"
+# The output that replaces no array, and is returned.
+RESULT = "result"
 
 
 class NotElementwiseError(ValueError):
@@ -43,7 +43,9 @@ class Fused:
         when: Array | None = None,
         ids: Array | None = None,
         tables: Collection[str] = (),
+        follows_sum: bool = False,
     ) -> None:
+        self._follows_sum = follows_sum
         self._scalar_tree: Any
         values, self._scalar_tree = jax.tree.flatten(scalars)
         self._scalars = list(map(_strong, values))
@@ -65,7 +67,11 @@ class Fused:
         scalars = [jax.ShapeDtypeStruct((), x.dtype) for x in self._scalars]
         arrays = [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in types]
         index = jax.ShapeDtypeStruct(arrays[0].shape, jnp.uint32)
-        return jax.make_jaxpr(self._flat)(*scalars, *arrays, index)
+        if len(types) == len(self._names):
+            return jax.make_jaxpr(self._flat)(*scalars, *arrays, index)
+        # The last array only receives the result, so the function need not be traced again.
+        traced = jaxpr_as_fun(self._trace(types[:-1]))
+        return jax.make_jaxpr(lambda *x: traced(*x[:-2], x[-1]))(*scalars, *arrays, index)
 
     def _types(self, arrays: Sequence[Array], rows: int | None = None) -> tuple[Any, ...]:
         """Shapes and dtypes as the function sees them; with `rows`, as if there were that many."""
@@ -84,10 +90,12 @@ class Fused:
         if programs[0] is None or programs[0] != programs[-1]:
             raise NotElementwiseError
 
-    def total(self, leaves: Mapping[int, Arrays]) -> Array:
-        """The output named `SUM`, summed over all elements. Leaves are keyed by position."""
+    def totals(self, leaves: Mapping[int, Arrays]) -> Arrays:
+        """Each output, summed over all elements of all leaves. Leaves are keyed by position."""
         arrays = {i: [_strong(leaf[name]) for name in self._names] for i, leaf in leaves.items()}
-        return self._run(arrays, (0,), (), native=True)[0]
+        count = len(self._trace(self._types(next(iter(arrays.values())))).out_avals)
+        sums = self._run(arrays, tuple(range(count)), (), native=True)
+        return dict(zip(self._outputs, sums, strict=True))
 
     def apply(self, leaves: Mapping[int, Arrays], native: bool = True) -> dict[int, Arrays]:
         """Each leaf's outputs. `native=False` leaves the work to XLA, to fuse with its source."""
@@ -102,8 +110,9 @@ class Fused:
             is_dense = not self._tables and all(map(is_plain, arrays))
             can_wait = is_dense and arrays[0].size >= LARGE and RESULT in self._outputs
             if RESULT in self._outputs and not (can_wait and replays(types)):
-                # Over the first array if it can be: in a training step that gradient is spent.
-                place = 0 if dtype == arrays[0].dtype else len(arrays)
+                # A large result reuses the gradient's buffer. For a small one that only costs time.
+                reuses = dtype == arrays[0].dtype and arrays[0].size >= LARGE
+                place = 0 if reuses else len(arrays)
                 arrays += [jnp.zeros_like(arrays[0], dtype)] if place else []
             groups[place][position] = arrays
         found: dict[int, Arrays] = {position: {} for position in leaves}
@@ -131,7 +140,9 @@ class Fused:
         self, leaves: Mapping[int, list[Array]], outputs: Any, writes: Any, native: bool
     ) -> Any:
         count, is_gated = len(self._scalars), self._when is not None
-        spec = Pass(count, tuple(leaves), outputs, writes, self._tables, is_gated)
+        spec = Pass(
+            count, tuple(leaves), outputs, writes, self._tables, is_gated, self._follows_sum
+        )
         operands = self._operands(list(leaves.values()))
 
         @functools.cache
@@ -144,7 +155,7 @@ class Fused:
         if native and all(map(is_plain, operands)):
             bodies = tuple(body(self._types(arrays)) for arrays in leaves.values())
             if all(x.program for x in bodies):
-                return pass_p.bind(*operands, spec=spec, bodies=bodies, runs=())
+                return pass_p.bind(*operands, spec=spec, bodies=bodies, runs=Runs())
         return through_xla(spec, [self._jitted] * len(leaves), *operands)
 
     def _replay(self, types: tuple[Any, ...]) -> Callable[..., Any] | None:

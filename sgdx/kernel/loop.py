@@ -30,6 +30,13 @@ def module(kernel: Kernel) -> ir.Module:
     return code
 
 
+def _sum_of_lanes(b: Builder, x: ir.Value, lanes: int) -> ir.Value:
+    while lanes := lanes // 2:
+        halves = (vector(32, tuple(range(start, start + lanes))) for start in (0, lanes))
+        x = b.fadd(*(b.shuffle_vector(x, x, half) for half in halves))
+    return b.extract_element(x, _INT32(0))
+
+
 class _Task:
     """`task(frame, number)` does one piece for one run of `vmap`."""
 
@@ -43,19 +50,23 @@ class _Task:
         start = b.offset(start, b.urem(self.number, self.header.pieces), 8 * len(Piece._fields))
         self.piece = Piece(*(b.word(start, i) for i in range(len(Piece._fields))))
         outputs = [self.ops[i].dtype for i in kernel.program.outputs]
-        # Rows are often narrow.
-        self.widths = (_LANES, 8, 1) if kernel.tables else (_LANES, 1)
+        # Rows are often narrow, and so are the leaves of a sum that is taken for each run.
+        self.widths = (_LANES, 8, 1) if kernel.tables or not kernel.writes else (_LANES, 1)
         summed = () if kernel.writes else self.widths
-        self.sums = {lanes: b.variable(llvm_type(outputs[0], lanes)(None)) for lanes in summed}
+        self.sums = {n: [b.variable(llvm_type(x, n)(None)) for x in outputs] for n in summed}
         self.dtypes = {op.detail: op.dtype for op in kernel.program.inputs("array")}
         self.dtypes.update(zip(kernel.writes, outputs, strict=False))
 
     def _operand(self, place: Any) -> ir.Value:
         return ffi.operand(self.b, self.frame, place)
 
+    def _own_run(self, place: int) -> ir.Value:
+        """Which run's values to read from `when`, the ids or a scalar; 0 if the runs share it."""
+        return self.run if place - WHEN in self.kernel.mapped else WORD(0)
+
     def emit(self) -> None:
         b, piece = self.b, self.piece
-        with b.when(b.get(b.add(self._operand(WHEN), self.run), _BYTE), "!=", 0):
+        with b.when(b.get(b.add(self._operand(WHEN), self._own_run(WHEN)), _BYTE), "!=", 0):
             uniform, arrays = self._uniform_values(), self._arrays()
             with b.counting(b.variable(piece.first_row), piece.last_row) as row:
                 row_id, starts = self._row(arrays, row)
@@ -68,25 +79,27 @@ class _Task:
                             index = b.offset(at, row_id, piece.width)
                             self._elements(lanes, uniform, self._at(starts, at), index)
         if self.sums:
-            self._write_sum()
+            self._write_sums()
         b.ret(WORD(0))
 
-    def _write_sum(self) -> None:
-        """Each task has a sum of its own, so the total does not depend on the threads' timing."""
-        b, total = self.b, self.b.load(self.sums[1])
-        for lanes in self.widths[:-1]:
-            for lane in range(lanes):
-                total = b.fadd(total, b.extract_element(b.load(self.sums[lanes]), _INT32(lane)))
-        size = self.ops[self.kernel.program.outputs[0]].dtype.itemsize
-        b.put(b.offset(ffi.result(b, self.frame, 0), self.number, size), total)
+    def _write_sums(self) -> None:
+        """Each task has sums of its own, so the totals do not depend on the threads' timing."""
+        b = self.b
+        for i, output in enumerate(self.kernel.program.outputs):
+            total = b.load(self.sums[1][i])
+            for lanes in self.widths[:-1]:
+                total = b.fadd(total, _sum_of_lanes(b, b.load(self.sums[lanes][i]), lanes))
+            size = self.ops[output].dtype.itemsize
+            b.put(b.offset(ffi.result(b, self.frame, i), self.number, size), total)
 
     def _uniform_values(self) -> dict[int, ir.Value]:
         b, single, values = self.b, Lanes(self.b, 1), {}
-        own = b.offset(self.piece.position, self.run, self.header.leaves)
         for place, op in enumerate(self.ops):
             if op.name == "scalar":
                 scalar = self._operand(FIRST_SCALAR + self.kernel.scalars.index(op.detail))
-                at = own if op.detail in self.kernel.vectors else self.run
+                at = self._own_run(FIRST_SCALAR + op.detail)
+                if op.detail in self.kernel.vectors:
+                    at = b.offset(self.piece.position, at, self.header.leaves)
                 values[place] = single.load(b.offset(scalar, at, op.dtype.itemsize), op.dtype)
             elif op.is_uniform:
                 values[place] = self._emit(single, place, values)
@@ -98,12 +111,14 @@ class _Task:
         return instructions.emit(self.ops[place], sources, [values[i] for i in operands])
 
     def _arrays(self) -> Addresses:
-        """A result shares its operand's buffer, so the one address serves for both."""
-        b, places = self.b, self.kernel.arrays
-        first = b.offset(
-            WORD(FIRST_SCALAR + len(self.kernel.scalars)), self.piece.leaf, len(places)
-        )
-        return {place: self._operand(b.add(first, WORD(i))) for i, place in enumerate(places)}
+        """A result that replaces an array which is read shares its buffer, and so its address."""
+        b, leaf, read, writes = self.b, self.piece.leaf, self.kernel.arrays, self.kernel.writes
+        first = b.offset(WORD(FIRST_SCALAR + len(self.kernel.scalars)), leaf, len(read))
+        results = {
+            place: ffi.result(b, self.frame, b.offset(WORD(i), leaf, len(writes)))
+            for i, place in enumerate(writes)
+        }
+        return results | {x: self._operand(b.add(first, WORD(i))) for i, x in enumerate(read)}
 
     def _at(self, starts: Addresses, index: Any) -> Addresses:
         return {
@@ -113,9 +128,9 @@ class _Task:
     def _row(self, arrays: Addresses, row: ir.Value) -> tuple[ir.Value, Addresses]:
         """A row's id, and where it starts in each array."""
         b, piece = self.b, self.piece
-        row = b.offset(row, self.run, piece.rows)
-        row_id = b.sext(b.get(b.offset(self._operand(IDS), row, 4), _INT32), WORD)
-        in_rows = self._at(arrays, b.mul(row, piece.width))
+        in_ids = b.offset(row, self._own_run(IDS), piece.rows)
+        row_id = b.sext(b.get(b.offset(self._operand(IDS), in_ids, 4), _INT32), WORD)
+        in_rows = self._at(arrays, b.mul(b.offset(row, self.run, piece.rows), piece.width))
         in_table = self._at(
             arrays, b.mul(b.offset(row_id, self.run, piece.table_rows), piece.width)
         )
@@ -155,7 +170,7 @@ class _Task:
             elif not op.is_uniform:
                 values[place] = self._emit(instructions, place, values)
         outputs = [instructions.splat(values[i]) for i in self.kernel.program.outputs]
-        if total := self.sums.get(lanes):
-            b.store(b.fadd(b.load(total), outputs[0], flags=("contract",)), total)
+        for total, output in zip(self.sums.get(lanes, ()), outputs, strict=False):
+            b.store(b.fadd(b.load(total), output, flags=("contract",)), total)
         for place, output in zip(self.kernel.writes, outputs, strict=False):
             instructions.store(addresses[place], output, self.dtypes[place])

@@ -16,7 +16,7 @@ _MOST_PIECES = 2**12
 # With fewer elements than this each, threads cost more to wake than they save.
 _ELEMENTS_A_THREAD = 2**14
 
-# The first operands of a call. The scalars follow, and then the arrays of each leaf in turn.
+# The first operands of a call. The scalars follow, and then the arrays that each leaf reads.
 PLAN, WHEN, IDS, FIRST_SCALAR = range(4)
 
 
@@ -25,15 +25,17 @@ class Kernel(NamedTuple):
 
     Attributes:
         program: the arithmetic.
-        writes: the array into which each output goes; empty if the one output is summed.
+        writes: the array into which each output goes; empty if the outputs are summed.
         tables: the arrays whose rows are picked by the ids.
         vectors: the scalars that have a value for each leaf.
+        mapped: as in `Runs`.
     """
 
     program: Program
     writes: tuple[int, ...]
     tables: frozenset[int]
     vectors: frozenset[int]
+    mapped: frozenset[int]
 
     @property
     def scalars(self) -> list[int]:
@@ -41,7 +43,8 @@ class Kernel(NamedTuple):
 
     @property
     def arrays(self) -> list[int]:
-        return sorted({op.detail for op in self.program.inputs("array")}.union(self.writes))
+        """The arrays that are read."""
+        return sorted(op.detail for op in self.program.inputs("array"))
 
 
 class Header(NamedTuple):

@@ -12,6 +12,8 @@ from jax import Array, lax
 
 # The most elements that XLA has one block of GPU threads sum, and the fewest worth a partial sum.
 _ONE_BLOCK, _SHORTEST_SUM = 8192, 128
+# The most elements that are summed one by one.
+FEW = 16
 
 
 class Pass(NamedTuple):
@@ -21,9 +23,10 @@ class Pass(NamedTuple):
         scalars: how many there are. One that is a vector has a value for each position.
         positions: each leaf's place in those vectors.
         outputs: the outputs of the body that are kept.
-        writes: the array that each of them replaces. If none, the one output is summed.
+        writes: the array that each of them replaces. If none, each output is summed.
         tables: the arrays of which the ids pick rows. A leaf's first array is never one.
         is_gated: whether `when` can be false, which leaves every array as it was.
+        follows_sum: whether a sum has read the same leaves, which are therefore in memory.
     """
 
     scalars: int
@@ -32,6 +35,12 @@ class Pass(NamedTuple):
     writes: tuple[int, ...]
     tables: frozenset[int]
     is_gated: bool
+    follows_sum: bool = False
+
+    @property
+    def first_array(self) -> int:
+        """The place among the operands at which the leaves' arrays begin."""
+        return 2 + self.scalars
 
     def split(self, operands: Sequence[Any]) -> tuple[Any, Any, Sequence[Any], list[Sequence[Any]]]:
         when, ids, *rest = operands
@@ -41,12 +50,29 @@ class Pass(NamedTuple):
         return when, ids, rest[: self.scalars], leaves
 
 
+class Runs(NamedTuple):
+    """The axes that `vmap` has added to a pass.
+
+    Attributes:
+        shape: their sizes. They come first in each leaf's arrays.
+        mapped: the places of the other operands that have them too. The runs share the rest.
+    """
+
+    shape: tuple[int, ...] = ()
+    mapped: frozenset[int] = frozenset()
+
+    @property
+    def skip_separately(self) -> bool:
+        """Whether each run has its own `when`."""
+        return 0 in self.mapped
+
+
 def through_xla(spec: Pass, bodies: Sequence[Callable[..., Any]], *operands: Array) -> list[Array]:
-    """The written arrays of each leaf in turn, or else the sum."""
+    """The written arrays of each leaf in turn, or else the sums."""
     when, ids, scalars, leaves = spec.split(operands)
 
     def run() -> list[Array]:
-        results = []
+        results: list[Array] = []
         for body, position, arrays in zip(bodies, spec.positions, leaves, strict=True):
             own = _own(scalars, np.uint32(position))
             picked = [take(x, ids) if i in spec.tables else x for i, x in enumerate(arrays)]
@@ -55,12 +81,13 @@ def through_xla(spec: Pass, bodies: Sequence[Callable[..., Any]], *operands: Arr
             for place, x in zip(spec.writes, kept, strict=False):
                 results.append(_put(arrays[place], ids, x) if place in spec.tables else x)
             if not spec.writes:
-                results.append(kept[0])
-        return results if spec.writes else [_total(results)]
+                results += kept
+        count = len(spec.outputs)
+        return results if spec.writes else [_total(results[i::count]) for i in range(count)]
 
     def skip() -> list[Array]:
         if not spec.writes:
-            return [jnp.zeros_like(jax.eval_shape(run)[0])]
+            return [jnp.zeros_like(x) for x in jax.eval_shape(run)]
         return [leaf[place] for leaf in leaves for place in spec.writes]
 
     if not spec.is_gated:
@@ -83,7 +110,11 @@ def _own(scalars: Sequence[Array], position: Array) -> list[Array]:
 def _total(arrays: Sequence[Array]) -> Array:
     """The sum of all elements. A large array takes a GPU two kernels, so they share the second."""
     with jax.numpy_dtype_promotion("standard"):
-        if not all(map(is_plain, arrays)):
+        are_plain = all(map(is_plain, arrays))
+        if are_plain and 0 < sum(x.size for x in arrays) <= FEW:
+            # A reduction is a kernel of its own, and under `vmap` a slow one.
+            return functools.reduce(jnp.add, (y for x in arrays for y in jnp.unstack(x.ravel())))
+        if len(arrays) == 1 or not are_plain:
             return functools.reduce(jnp.add, (x.sum() for x in arrays))
         # Without the barrier, XLA would split this into a sum for each array again.
         return lax.optimization_barrier(jnp.concatenate(list(map(_partial_sums, arrays)))).sum()

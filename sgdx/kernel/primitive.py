@@ -6,27 +6,26 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
-from sgdx.kernel import support
-from sgdx.kernel.portable import Pass, through_xla
+from sgdx.kernel import cost, support
+from sgdx.kernel.portable import Pass, Runs, through_xla
 from sgdx.kernel.program import Body
 
-Shape = tuple[int, ...]
-
-# Its parameters are a `Pass`, a `Body` for each leaf, and `runs`: the leading axes from `vmap`.
+# Its parameters are a `Pass`, a `Body` for each leaf, and the `Runs` of `vmap`.
 pass_p = Primitive("sgdx_pass")
 pass_p.multiple_results = True
 
 
-def _portable(*operands: Array, spec: Pass, bodies: Sequence[Body], runs: Shape) -> list[Array]:
+def _portable(*operands: Array, spec: Pass, bodies: Sequence[Body], runs: Runs) -> list[Array]:
     # Jitted, so that leaves of one shape are lowered once.
     functions = {body: jax.jit(jaxpr_as_fun(body.jaxpr)) for body in set(bodies)}
     function = functools.partial(through_xla, spec, [functions[body] for body in bodies])
-    for _ in runs:
-        function = jax.vmap(function)  # type: ignore[assignment]
+    axes = [0 if i in runs.mapped or i >= spec.first_array else None for i in range(len(operands))]
+    for _ in runs.shape:
+        function = jax.vmap(function, tuple(axes))  # type: ignore[assignment]
     return function(*operands)
 
 
@@ -37,9 +36,9 @@ def _eagerly(*operands: Array, **params: Any) -> list[Array]:
 
 
 @pass_p.def_abstract_eval
-def _shapes(*avals: Any, spec: Pass, bodies: Sequence[Body], runs: Shape) -> list[Any]:
+def _shapes(*avals: Any, spec: Pass, bodies: Sequence[Body], runs: Runs) -> list[Any]:
     if not spec.writes:
-        return [jax.core.ShapedArray(runs, bodies[0].dtype)]
+        return [jax.core.ShapedArray(runs.shape, bodies[0].dtype) for _ in spec.outputs]
     return [leaf[place] for leaf in spec.split(avals)[3] for place in spec.writes]
 
 
@@ -53,22 +52,34 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
     return jax.jvp(function, [primals[i] for i in moving], [tangents[i] for i in moving])
 
 
-def _vmap(operands: Sequence[Any], axes: Sequence[Any], runs: Shape, **params: Any) -> Any:
+def _vmap(
+    operands: Sequence[Any], axes: Sequence[Any], spec: Pass, bodies: Sequence[Body], runs: Runs
+) -> Any:
     size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
-    if isinstance(size, int) and not any(jax.typeof(x).sharding.mesh.size > 1 for x in operands):
-        operands = [
-            jnp.broadcast_to(x, (size, *jnp.shape(x))) if axis is None else jnp.moveaxis(x, axis, 0)
-            for x, axis in zip(operands, axes, strict=True)
-        ]
-        results = pass_p.bind(*operands, runs=(size, *runs), **params)
-    else:
-        results = jax.vmap(functools.partial(_portable, runs=runs, **params), tuple(axes))(
-            *operands
-        )
+    if not isinstance(size, int) or any(jax.typeof(x).sharding.mesh.size > 1 for x in operands):
+        function = functools.partial(_portable, spec=spec, bodies=bodies, runs=runs)
+        results = jax.vmap(function, tuple(axes))(*operands)
+        return results, [0] * len(results)
+    mapped = runs.mapped | {i for i in range(spec.first_array) if axes[i] is not None}
+
+    def with_all_axes(place: int, x: Array) -> Array:
+        if place < spec.first_array and place not in mapped:
+            return x
+        if axes[place] is None:
+            return lax.broadcast(x, (size,))
+        x = jnp.moveaxis(x, axes[place], 0)
+        if place in mapped - runs.mapped:
+            return jnp.moveaxis(lax.broadcast(x, runs.shape), len(runs.shape), 0)
+        return x
+
+    operands = [with_all_axes(place, x) for place, x in enumerate(operands)]
+    results = pass_p.bind(
+        *operands, spec=spec, bodies=bodies, runs=Runs((size, *runs.shape), mapped)
+    )
     return results, [0] * len(results)
 
 
-def _natively(*operands: Array, spec: Pass, bodies: Sequence[Body], runs: Shape) -> list[Array]:
+def _natively(*operands: Array, spec: Pass, bodies: Sequence[Body], runs: Runs) -> list[Array]:
     try:
         # Here, so that LLVM is loaded only where it is used.
         from sgdx.kernel.calls import native_calls
@@ -80,9 +91,10 @@ def _natively(*operands: Array, spec: Pass, bodies: Sequence[Body], runs: Shape)
     return _portable(*operands, spec=spec, bodies=bodies, runs=runs) if found is None else found
 
 
-def _lower_for_cpu(ctx: Any, *operands: Any, **params: Any) -> Any:
-    function = _natively if support.is_supported(ctx.module_context) else _portable
-    return mlir.lower_fun(function)(ctx, *operands, **params)
+def _lower_for_cpu(ctx: Any, *operands: Any, spec: Pass, bodies: Sequence[Body], runs: Runs) -> Any:
+    is_native = cost.native_pays(spec, bodies, runs) and support.is_supported(ctx.module_context)
+    lower = mlir.lower_fun(_natively if is_native else _portable)
+    return lower(ctx, *operands, spec=spec, bodies=bodies, runs=runs)
 
 
 ad.primitive_jvps[pass_p] = _jvp

@@ -1,7 +1,7 @@
 """A jaxpr with its shapes erased: what happens to one element."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +11,7 @@ from jax.extend.core import Literal
 from sgdx import _jaxprs
 
 _RESHAPES = {"broadcast_in_dim", "reshape", "squeeze"}
-_COPIES = {"copy", "stop_gradient", "name"}
+_COPIES = {"copy", "stop_gradient", "name", "reshard"}
 _ELEMENTWISE = set(
     """abs acos acosh add and asin asinh atan atan2 atanh bitcast_convert_type cbrt ceil clamp
     complex conj convert_element_type cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor
@@ -44,6 +44,15 @@ class Program:
     def inputs(self, name: str) -> list[Op]:
         """The "scalar" or "array" arguments that are read."""
         return [op for op in self.ops if op.name == name]
+
+    def with_arrays(self, places: Mapping[Op, int]) -> "Program":
+        """The program with some of its inputs read from the arrays at these places instead."""
+        ops: list[Op] = []
+        for op in self.ops:
+            is_uniform = op.is_uniform and all(ops[i].is_uniform for i in op.operands)
+            array = Op("array", (), op.dtype, False, places.get(op))
+            ops.append(array if op in places else op._replace(is_uniform=is_uniform))
+        return Program(tuple(ops), self.outputs)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

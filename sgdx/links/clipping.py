@@ -12,7 +12,6 @@ from sgdx._trees import PyTree
 from sgdx.engine.flow import Flow
 from sgdx.engine.link import Finish, Link
 from sgdx.engine.scalars import as_float, narrowed
-from sgdx.rules.rule import sqrt
 from sgdx.state.rounding import Noise
 
 
@@ -29,8 +28,10 @@ class ClipByGlobalNorm(Link):
         return ClipState(jnp.zeros(()))
 
     def apply(self, flow: Flow, state: ClipState) -> Finish:
-        norm = sqrt(flow.sum_of_squares())
+        norm = flow.norm()
         flow.scale(_factor(norm, as_float(self.settings)))
+        # Finite gradients can have a norm that is too large for the type.
+        norm = jnp.minimum(norm, jnp.finfo(jnp.result_type(state.grad_norm)).max)
         return lambda: flow.unless_skipped(ClipState(norm), state)
 
 

@@ -31,7 +31,7 @@ class ApplyIfFinite(Wrapper):
 
     def apply(self, flow: Flow, state: Any) -> Finish:
         inner_state = self.inner_state(state)
-        is_finite = ~jnp.isnan(flow.sum_of_squares())
+        is_finite = ~jnp.isnan(flow.norm())
         running = jnp.where(is_finite, 0, optax.safe_increment(state.notfinite_count))
         total = jnp.where(
             is_finite, state.total_notfinite, optax.safe_increment(state.total_notfinite)

@@ -110,7 +110,8 @@ def SGD(
         raise ValueError("nesterov=True needs a momentum and no dampening, as in torch")
     if is_zero(momentum):
         return _port(arithmetic.SGD, lr, weight_decay, options)
-    own = {"momentum": momentum, "dampening": dampening, "nesterov": nesterov}
+    own = {"momentum": momentum, "nesterov": nesterov}
+    own |= {} if is_zero(dampening) else {"dampening": dampening}
     return _port(variants.TRACE, lr, weight_decay, options, False, **own)
 
 

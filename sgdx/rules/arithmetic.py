@@ -101,8 +101,8 @@ def lion(g: Array, s: Any, lr: Array, b1: Decay, b2: Decay) -> Array:
 
 
 SGD = Rule(sgd)
-MOMENTUM = Rule(momentum, {"v": "signed"}, ("momentum",))
-NESTEROV = Rule(nesterov, {"v": "signed"}, ("momentum",), iterate=behind_look_ahead)
+MOMENTUM = Rule(momentum, {"v": "signed"}, ("momentum",), is_linear=True)
+NESTEROV = Rule(nesterov, {"v": "signed"}, ("momentum",), behind_look_ahead, is_linear=True)
 ADAGRAD = Rule(adagrad, {"G": "square"})
 ADADELTA = Rule(adadelta, {"E": "square", "D": "square"}, ("rho",))
 RMSPROP = Rule(rmsprop, {"E": "square"}, ("decay",))

@@ -74,7 +74,7 @@ def sgd(
     shared = learning_rate, weight_decay, mask, multipliers, state_precision
     if momentum is None:
         return from_rule(arithmetic.SGD, *shared)
-    own = {"momentum": momentum, "dampening": 0.0, "nesterov": bool(nesterov)}
+    own = {"momentum": momentum, "nesterov": bool(nesterov)}
     return _held_in(accumulator_dtype, "v", variants.ported(variants.TRACE, *shared, **own))
 
 

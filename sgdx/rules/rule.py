@@ -9,10 +9,13 @@ from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 Kind = Literal["mean", "signed", "square", "peak"]
 Shape = tuple[int, ...]
+# After this factor, the squares of 2⁴⁰ of the largest float32s still have a finite sum.
+_SHRINK = 2.0**-85
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +40,8 @@ class Rule:
             for which the function gives None: there it is shaped and held like any other.
         scope: with "matrix", `function` and `shapes` see one matrix at a time, with a row for each
             input. `by_plan` finds the matrices in a model.
+        is_linear: whether the step is linear in the gradients. It then shows an infinite one by
+            itself, and the engine need not look for one.
 
     >>> def heavy_sign(g, s, lr, b):
     ...     s.m = b.average(s.m, g)
@@ -54,6 +59,7 @@ class Rule:
         default_factory=dict, hash=False
     )
     scope: Literal["leaf", "matrix"] = "leaf"
+    is_linear: bool = False
 
     def __post_init__(self) -> None:
         for name, kind in self.moments.items():
@@ -111,6 +117,31 @@ class Decay(NamedTuple):
 def square(x: Array) -> Array:
     """|x|², real for a complex x."""
     return x.real * x.real + x.imag * x.imag if jnp.iscomplexobj(x) else x * x
+
+
+class Squares(NamedTuple):
+    """Squares to be summed for a norm, also at a smaller scale, where their sum cannot overflow."""
+
+    plain: Array
+    shrunk: Array
+
+    @classmethod
+    def of(cls, x: Array) -> "Squares":
+        # 0 · x makes an infinite element NaN, which tells it from a sum that overflows. It also
+        # stops XLA from squaring the factor first, which would give zero.
+        return cls(square(x), square(x * _SHRINK + 0 * x))
+
+    def root(self, size: int = 0) -> Array:
+        """The norm, once each field has been summed.
+
+        Given the number of elements, it allows for squares that underflowed, so that it is safe to
+        divide by.
+        """
+        plain, overflowed = self.plain, jnp.isinf(self.plain)
+        if isinstance(size, int) and size:
+            plain = jnp.where(plain == 0, 0, plain + size * float(np.finfo(np.float32).tiny))
+        root = sqrt(jnp.where(overflowed, self.shrunk, plain))
+        return jnp.where(overflowed, root / _SHRINK, root)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))

@@ -24,11 +24,13 @@ def uncorrected(b: Decay) -> Decay:
 
 
 def trace(
-    g: Array, s: Any, lr: Array, momentum: Decay, dampening: Any, nesterov: bool, t: Array
+    g: Array, s: Any, lr: Array, momentum: Decay, nesterov: bool, t: Array, dampening: Any = None
 ) -> Array:
     """Momentum with the rate outside the velocity. torch dampens only what joins a velocity."""
     rule = arithmetic.nesterov if nesterov else arithmetic.momentum
-    share = jnp.where((t == 1) | (momentum.value == 0), 1, 1 - dampening)
+    share = jnp.ones_like(lr)
+    if dampening is not None:
+        share = jnp.where((t == 1) | (momentum.value == 0), 1, 1 - dampening)
     return lr * rule(g, s, share, momentum)
 
 
@@ -64,7 +66,7 @@ def general_rmsprop(
     if not hasattr(s, "v"):
         return -lr * scaled
     inside, outside = (lr, jnp.ones_like(lr)) if rate_in_velocity else (jnp.ones_like(lr), lr)
-    return trace(inside * scaled, s, outside, momentum, 0.0, nesterov, t)
+    return trace(inside * scaled, s, outside, momentum, nesterov, t)
 
 
 def general_adam(
@@ -150,7 +152,7 @@ def steady_nadam(g: Array, s: Any, lr: Array, b1: Decay, mu: Decay, b2: Decay, e
 
 
 _BETAS = ("b1", "b2")
-TRACE = Rule(trace, arithmetic.MOMENTUM.moments, ("momentum",))
+TRACE = Rule(trace, arithmetic.MOMENTUM.moments, ("momentum",), is_linear=True)
 # Without `iterate`, because Keras evaluates the look-ahead point itself.
 KERAS_NESTEROV = dataclasses.replace(arithmetic.NESTEROV, iterate=None)
 TORCH_ADAGRAD = Rule(torch_adagrad, arithmetic.ADAGRAD.moments)
@@ -233,5 +235,5 @@ def ported(rule: Rule, learning_rate: Any, *arguments: Any, **keywords: Any) -> 
     """`from_rule`, with other libraries' bias correction and name for a velocity."""
     optimizer = with_held_decays(from_rule(rule, learning_rate, *arguments, **keywords))
     # A velocity without the rate means something else, so it has another name in the state.
-    is_trace = "dampening" in keywords or keywords.get("rate_in_velocity") is False
+    is_trace = rule.name == trace.__name__ or keywords.get("rate_in_velocity") is False
     return optimizer.changed(keys={"v": "trace"}) if is_trace else optimizer
