@@ -13,6 +13,7 @@ from sgdx.links.groups import partition
 from sgdx.links.planned import by_plan
 from sgdx.links.rounding import round_stochastically
 from sgdx.links.skipping import apply_if_finite
+from sgdx.rows.row_grad import row_grad, row_value_and_grad
 from sgdx.rules.directions import (
     scale_by_adadelta,
     scale_by_adagrad,
@@ -50,7 +51,6 @@ from sgdx.state.convert import convert_state
 from sgdx.state.format import State
 from sgdx.training.fit import fit
 from sgdx.training.results import Checkpoint, DivergenceError, FitResult
-from sgdx.training.row_grad import row_grad, row_value_and_grad
 from sgdx.training.sweep import SweepResult, sweep
 
 __all__ = [

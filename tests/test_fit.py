@@ -197,8 +197,8 @@ def test_extra_outputs_are_means_over_examples():
 
 
 def test_records_within_an_epoch_do_not_revisit_all_the_data(monkeypatch):
-    shuffles, draw = [], sgdx.training.arrays._draw
-    monkeypatch.setattr(sgdx.training.arrays, "_draw", lambda *a: shuffles.append(1) or draw(*a))
+    shuffles, draw = [], sgdx.training.arrays._order
+    monkeypatch.setattr(sgdx.training.arrays, "_order", lambda *a: shuffles.append(1) or draw(*a))
     history = sgdx.fit(
         lambda w, x: w * x.mean(), 0.0, np.zeros(12_000), SGD, batch_size=1000, epochs=2, key=0,
         record_every=4, metrics=lambda w, x: {"rows": len(x)}, callback=lambda _: None,

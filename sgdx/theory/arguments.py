@@ -1,7 +1,8 @@
 """Arguments that may be numbers, arrays or tracers, and the conditions that they must meet.
 
-Concrete values are worked in NumPy's double precision, and a broken condition raises. A traced
-value cannot raise, so a broken condition turns the result into NaN.
+Concrete values are computed in NumPy's double precision, and a failed condition raises. A traced
+value cannot raise, so there a failed condition turns the result into NaN. (`sgdx._checks` takes
+only scalars, and trusts a traced one.)
 """
 
 from types import ModuleType
@@ -27,9 +28,10 @@ def real(value: Number) -> Number:
 
 
 def require(holds: Number, message: str, *shown: Number) -> Number:
-    """A factor of 1 where `holds`. Elsewhere NaN if traced, or else `ValueError(message)`.
+    """A factor to multiply a result by: 1 where `holds` is true, and NaN where it is false.
 
-    The fields of `message` show `shown`, at the first element that fails.
+    If `holds` is not traced, a false element raises `ValueError(message)` instead. Each `{}` in the
+    message is filled from `shown`, at the first element that fails.
     """
     if backend(holds) is jnp:
         return jnp.where(holds, 1.0, jnp.nan)

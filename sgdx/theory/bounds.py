@@ -169,6 +169,6 @@ def _contraction(rate: Number, steps: Number) -> Number:
 
 
 def _over(numerator: Number, travel: Number) -> Number:
-    """The quotient; infinite before the first update, when these bounds say nothing."""
+    """The quotient by the sum of the step sizes. Before the first update it is infinite."""
     xp = backend(numerator, travel)
     return numerator / xp.where(travel == 0, 1.0, travel) + xp.where(travel == 0, np.inf, 0.0)

@@ -1,7 +1,7 @@
 """The constants in which every result is stated."""
 
 import dataclasses
-from typing import Any, Self
+from typing import Self
 
 import jax
 import numpy as np
@@ -66,12 +66,12 @@ class Constants:
         gain = greatest**2
         return Constants(self.L, self.c, gain * self.M, gain * self.M_V, least, greatest)
 
-    def tree_flatten(self) -> tuple[list[Any], None]:
+    def tree_flatten(self) -> tuple[list[Number], None]:
         """Every field is a child."""
         return [getattr(self, field.name) for field in dataclasses.fields(self)], None
 
     @classmethod
-    def tree_unflatten(cls, _: None, children: list[Any]) -> Self:
+    def tree_unflatten(cls, _: None, children: list[Number]) -> Self:
         """Skips the checks, because JAX rebuilds trees around placeholders."""
         self = object.__new__(cls)
         for field, child in zip(dataclasses.fields(cls), children, strict=True):

@@ -2,24 +2,25 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 import numpy as np
 
+from sgdx._trees import PyTree
 from sgdx.theory.constants import Constants
+from sgdx.theory.flat_loss import FlatLoss
 from sgdx.theory.measurement import Scaled, look_ahead, measure
-from sgdx.theory.objective import Loss, Objective
 from sgdx.theory.response import PLAIN_SGD, measure_response
 from sgdx.theory.stability import check_representative, critical_batch_size, edge_of_stability
-from sgdx.training.batches import check_count, count_examples
-from sgdx.training.driver import as_keys
-from sgdx.training.stepping import Optimizer, check_optimizer
+from sgdx.training.arguments import as_keys, check_count, count_examples, require_key
+from sgdx.training.loss import Loss
+from sgdx.training.stepping import OptimizerLike, check_optimizer
 
 # By default every example is used until examples × parameters passes this.
 _WORK = 2**27
 _FEWEST_EXAMPLES = 4096
-# For a loss whose examples affect each other: the usual batch, and the fewest to give a variance.
+# Where examples affect each other's loss: the default batch size, and the fewest batches from
+# which to take a variance.
 _USUAL_GROUP, _FEWEST_GROUPS = 64, 4
 
 
@@ -41,10 +42,10 @@ class Estimate(Constants):
             larger, or the true c smaller.
         examples, sampled: how many examples were used, and whether those were only a sample.
         passes: the cost, in Hessian-vector products over the whole data set.
-        ahead: rough constants where a short descent ended. None under negative curvature, or with
-            an optimizer.
-        decrease, distance: how far that descent lowered the loss and moved the parameters. They
-            estimate the bounds' `initial_gap` and `distance`, from below.
+        ahead: rough constants at the end of a short L-BFGS descent from that point. None under
+            negative curvature, or with an optimizer.
+        decrease, distance: how far that descent lowered the loss and moved the parameters. They are
+            low estimates of the `initial_gap` and `distance` that the bounds take.
     """
 
     L_converged: bool
@@ -94,14 +95,14 @@ class Estimate(Constants):
 
 def estimate(
     loss: Loss,
-    params: Any,
-    data: Any,
-    optimizer: Optimizer | None = None,
-    state: Any = None,
+    params: PyTree,
+    data: PyTree,
+    optimizer: OptimizerLike | None = None,
+    state: PyTree = None,
     *,
     key: jax.Array | int,
     batch_size: int | None = None,
-    model_state: Any = None,
+    model_state: PyTree = None,
     iterations: int = 200,
     examples: int | None = None,
 ) -> Estimate:
@@ -133,8 +134,8 @@ def estimate(
             and applies momentum. Its `update` is called on trial gradients; nothing is changed.
         state: the optimizer's state at `params`. By default a fresh one.
         key: a random key or a seed, for the Lanczos start, the sample of examples and dropout.
-        batch_size: that of the run; None is the full batch. It decides `edge`. A loss with batch
-            norm or dropout is measured on batches of this size, or of 64 if it is None.
+        batch_size: the run's batch size; None is the full batch. It decides `edge`. A loss with
+            batch norm or dropout is measured on batches of this size, or of 64 if it is None.
         model_state: as for `sgdx.fit`.
         iterations: the most Lanczos iterations; each is one Hessian-vector product.
         examples: the size of a random sample to use. By default all the data, up to
@@ -144,25 +145,27 @@ def estimate(
         ValueError: if the loss is a sum, if the optimizer is of another kind, such as Lion or Muon,
             or if it is adaptive and has seen too few gradients.
     """
-    key = as_keys(key, needed=True)
-    objective, count = Objective(loss, params, model_state, key), count_examples("data", data)
-    check_count("iterations", iterations, least=2)
-    batch = count if batch_size is None else min(check_count("batch_size", batch_size), count)
+    require_key(key)
+    key = as_keys(key)
+    flat, count = FlatLoss(loss, params, model_state, key), count_examples("data", data)
+    iterations = check_count("iterations", iterations, least=2)
+    batch_size = None if batch_size is None else check_count("batch_size", batch_size)
+    batch = min(batch_size or count, count)
     if optimizer is not None:
         check_optimizer(optimizer)
     elif state is not None:
         raise TypeError("state was given without its optimizer: pass both, or neither")
     rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
-    sample, examples = _sample(objective, data, examples, batch_size, rng)
+    sample, examples = _sample(flat, data, examples, batch_size, rng)
 
     def noise_share(size: int) -> float:
-        """The variance of a mean of examples drawn without replacement, over that of one."""
+        """The variance of the mean of a batch drawn without replacement, over one example's."""
         return (count - size) / (size * max(count - 1, 1))
 
     response = PLAIN_SGD
     if optimizer is not None:
-        response = measure_response(optimizer, state, objective, sample, noise_share(batch), rng)
-    scaled = Scaled(objective, sample, objective.start, response)
+        response = measure_response(optimizer, state, flat, sample, noise_share(batch), rng)
+    scaled = Scaled(flat, sample, flat.start, response)
     here = measure(scaled, rng, iterations)
     if here.L == 0:
         raise ValueError("the Hessian is zero at params, so there is no curvature to measure")
@@ -184,7 +187,7 @@ def estimate(
         c_converged=here.c_converged,
         examples=examples,
         sampled=examples < count,
-        passes=objective.evaluations * examples / count,
+        passes=flat.evaluations * examples / count,
         ahead=None if there is None else Constants(there.L, there.c, there.M, there.M_V),
         decrease=0.0 if there is None else here.loss - there.loss,
         distance=0.0 if there is None else float(np.linalg.norm(there.point - here.point)),
@@ -195,29 +198,29 @@ def estimate(
 
 
 def _sample(
-    objective: Objective,
-    data: Any,
+    flat: FlatLoss,
+    data: PyTree,
     examples: int | None,
     batch_size: int | None,
     rng: np.random.Generator,
-) -> tuple[Any, int]:
-    """The examples to measure, and their number. Sets the size of the objective's groups."""
+) -> tuple[PyTree, int]:
+    """The examples to measure, and their number. Sets `flat.group`."""
     count = count_examples("data", data)
     if examples is None:
-        examples = max(_FEWEST_EXAMPLES, _WORK // objective.start.size)
+        examples = max(_FEWEST_EXAMPLES, _WORK // flat.start.size)
     examples = min(check_count("examples", examples), count)
-    if objective.couples_examples(data, rng.spawn(1)[0]):
-        objective.group = min(batch_size or _USUAL_GROUP, examples // _FEWEST_GROUPS)
+    if flat.couples_examples(data, rng.spawn(1)[0]):
+        flat.group = min(batch_size or _USUAL_GROUP, examples // _FEWEST_GROUPS)
         if examples < 2 * _FEWEST_GROUPS:
             raise ValueError(
                 "the examples in a batch affect each other's loss, as under batch norm, so the "
                 f"noise is measured between batches. That needs {2 * _FEWEST_GROUPS} examples or "
                 f"more, got {examples}"
             )
-        examples -= examples % objective.group
-    if examples < count or objective.group > 1:
+        examples -= examples % flat.group
+    if examples < count or flat.group > 1:
         rows = rng.choice(count, examples, replace=False)
-        # Sorted rows are read faster, but groups must be random.
-        rows = np.sort(rows) if objective.group == 1 else rows
+        # Sorted rows are read faster, but examples that share a batch must be drawn at random.
+        rows = np.sort(rows) if flat.group == 1 else rows
         data = jax.tree.map(lambda leaf: leaf[rows], data)
     return jax.device_put(data), examples

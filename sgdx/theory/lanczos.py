@@ -33,7 +33,7 @@ def extreme_eigenpairs(product: Product, start: np.ndarray, iterations: int) -> 
     residuals = [
         np.linalg.norm(product(v) - float(x) * v) for x, v in zip(values, vectors, strict=True)
     ]
-    converged = _settled(values, np.array(residuals), start.dtype)
+    converged = _has_converged(values, np.array(residuals), start.dtype)
     values = np.where(np.abs(values) > _resolution(values, start.dtype), values, 0.0)
     return list(map(Eigenpair, values.tolist(), vectors, converged.tolist()))
 
@@ -67,8 +67,8 @@ def _lanczos(product: Product, start: np.ndarray, iterations: int) -> tuple[np.n
         last = exhausted or iteration == iterations
         if last or size == capacity or iteration % _CHECK_EVERY == 0:
             values, mixes = np.linalg.eigh(projected[:size, :size], UPLO="L")
-            settled = _settled(values[ends], length * np.abs(mixes[-1, ends]), start.dtype)
-            if last or (iteration >= _FEWEST_ITERATIONS and settled.all()):
+            converged = _has_converged(values[ends], length * np.abs(mixes[-1, ends]), start.dtype)
+            if last or (iteration >= _FEWEST_ITERATIONS and converged.all()):
                 break
         if size == capacity:
             keep = np.r_[: capacity // 4, -(capacity // 4) : 0]
@@ -80,7 +80,7 @@ def _lanczos(product: Product, start: np.ndarray, iterations: int) -> tuple[np.n
 
 
 def _orthogonalise(vector: np.ndarray, basis: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The vector's coordinates in the basis, and what is left. One pass loses orthogonality."""
+    """Coordinates in the basis, and the remainder. It projects twice, to undo rounding error."""
     first = basis @ vector
     vector = vector - first @ basis
     second = basis @ vector
@@ -91,5 +91,5 @@ def _resolution(values: np.ndarray, dtype: np.dtype) -> float:
     return float(8 * np.finfo(dtype).eps * np.abs(values).max())
 
 
-def _settled(values: np.ndarray, residuals: np.ndarray, dtype: np.dtype) -> np.ndarray:
+def _has_converged(values: np.ndarray, residuals: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return residuals <= np.maximum(_TOLERANCE * np.abs(values), _resolution(values, dtype))

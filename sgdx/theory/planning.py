@@ -1,4 +1,4 @@
-"""The theorems read backwards: from a target gap to certified steps, samples and batch size."""
+"""The theorems solved for the steps, samples and batch size that guarantee a target gap."""
 
 import dataclasses
 from typing import NamedTuple
@@ -60,7 +60,9 @@ def steps_needed(
 def fixed_step_plan(
     constants: Constants, initial_gap: Number, target_gap: Number, *, batch_size: Number = 1
 ) -> Plan:
-    """Reach an expected `target_gap` with the largest certified step whose floor is half of it.
+    """Reach an expected `target_gap` with a fixed step.
+
+    That is the largest certified step whose `noise_floor` is at most half the target.
 
     >>> plan = fixed_step_plan(Constants(L=10, c=1, M=8, M_V=0), 1.0, 0.01, batch_size=16)
     >>> print(f"{plan.steps:.0f} steps of {plan.learning_rate:.3f}, {plan.samples:.0f} samples")

@@ -44,7 +44,7 @@ def classify_rate(errors: ArrayLike) -> Rate:
     if late_slope < _QUICKENING * early_slope and (drops > 0).all():
         order = float(drops[-1] / drops[-2])
         return Rate("quadratic" if order >= _QUADRATIC_ORDER else "superlinear", order)
-    # A fall that is lost in the scatter is a plateau, whatever the slopes say.
+    # If the fall is smaller than the noise, the errors are on a plateau, whatever the slopes say.
     falling = logs[early].mean() - logs[late].mean() > 2 * np.std(logs[late] - late_slope * late)
     if falling and late_slope < _SLOWING * early_slope < 0:
         return Rate("linear", float(np.exp(late_slope)))

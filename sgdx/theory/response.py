@@ -1,32 +1,34 @@
 """How an optimizer's updates depend on its gradients, found by calling `update`.
 
-The probes are gradients of the usual magnitude that differ only in their signs. Second moments and
-clipping norms ignore signs, so all probes meet the same preconditioner, and differences between
-their updates are linear in the gradients. Nothing here reads the optimizer's state.
+It is probed with gradients of the usual magnitude that differ only in their signs. Second moments
+and clipping norms ignore signs, so all probes meet the same preconditioner, and differences
+between their updates are linear in the gradients. Nothing here reads the optimizer's state.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from sgdx.theory.objective import Objective, flatten, widen
-from sgdx.training.stepping import Optimizer
+from sgdx._trees import PyTree
+from sgdx.theory.flat_loss import FlatLoss, flatten, widen
+from sgdx.training.stepping import OptimizerLike, check_state
 
 # Three updates fit the momentum, and a fourth checks it.
 _UPDATES = 4
 # How far the response may be from linear, and the momentum from geometric.
 _SIGN_TOLERANCE, _SIZE_TOLERANCE, _MOMENTUM_TOLERANCE = 0.1, 0.18, 0.05
 _MOST_MOMENTUM = 0.9991
-# A smaller probe, as a share of its leaf's typical one, would be lost in the momentum's rounding.
+# The least probe, as a share of its leaf's mean. A smaller one is lost in the momentum's rounding.
 _LEAST_PROBE = 1e-3
 _SIGNS = np.array([-1, 1], np.int8)
 _REMEDY = "suggest(loss, params, data, optimizer, ...) can still choose their rate"
 
-_Run = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
+# From a gradient for each update, in rows, to the first update and the last.
+_Runner = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 
 class Momentum(NamedTuple):
@@ -63,8 +65,8 @@ class Response(NamedTuple):
     """An optimizer as a diagonal preconditioner and momentum.
 
     Attributes:
-        rates: how far each weight moves in all, for a unit of its gradient.
-        scales: `rates`, adjusted in leaves with other momentum so that one threshold serves all.
+        rates: how far a unit of gradient moves each weight, summed over all later updates.
+        scales: `rates`, rescaled where a leaf has another momentum, so one threshold serves all.
         momentum: that of the largest leaf that moves.
     """
 
@@ -77,32 +79,32 @@ PLAIN_SGD = Response(np.ones((), np.float32), np.ones((), np.float32), Momentum(
 
 
 def measure_response(
-    optimizer: Optimizer,
-    state: Any,
-    objective: Objective,
-    data: Any,
+    optimizer: OptimizerLike,
+    state: PyTree,
+    flat: FlatLoss,
+    data: PyTree,
     noise_share: float,
     rng: np.random.Generator,
 ) -> Response:
-    """The response at `state`, for batches with this share of one example's variance."""
-    point = objective.start
-    loss, gradient, _ = objective.finite_derivatives(data, point, point)
-    run = _runner(optimizer, state, objective, loss.item())
+    """The response at `state`, for batches whose variance is `noise_share` of one example's."""
+    point = flat.start
+    loss, gradient, _ = flat.finite_derivatives(data, point, point)
+    run = _runner(optimizer, state, flat, loss.item())
     # A gradient that is nearly zero here would get a huge adaptive rate, but one step would
     # change it. So no probe is smaller than the change that a step with random signs makes.
-    step = run(_floored(np.abs(gradient), objective.slices)[None])[0]
-    here = objective.statistics(data, point, step * rng.choice(_SIGNS, step.size))
+    step = run(_floored(np.abs(gradient), flat.slices)[None])[0]
+    here = flat.statistics(data, point, step * rng.choice(_SIGNS, step.size))
     squares = np.maximum(
         here.gradient**2 + noise_share * here.gradient_variance,
         here.product**2 + noise_share * here.product_variance,
     )
-    probe = _floored(np.sqrt(squares), objective.slices)
-    gain, parts, sign_errors, size_errors = _probe(run, probe, objective.slices, rng)
+    probe = _floored(np.sqrt(squares), flat.slices)
+    gain, parts, sign_errors, size_errors = _probe(run, probe, flat.slices, rng)
     if not all(np.isfinite(x).all() for x in (gain, sign_errors, size_errors)):
         raise FloatingPointError("the optimizer's update is not finite at this state")
 
     sizes = np.abs(parts).sum(0)
-    moving = {name: at for name, at in objective.slices.items() if np.any(sizes[at] + gain[at])}
+    moving = {name: at for name, at in flat.slices.items() if np.any(sizes[at] + gain[at])}
     if not moving or not (gain.any() and parts[0].any()):
         raise ValueError(
             f"the optimizer skips one of its next {_UPDATES} updates from this state. If a "
@@ -136,21 +138,21 @@ def measure_response(
 
 
 class _Probed(NamedTuple):
-    """Each weight's response. All but `gain` are first-order decreases of the loss."""
+    """Each weight's response. All but `gain` are times the probe: first-order changes in loss."""
 
-    gain: np.ndarray  # the first update over its gradient, negated
+    gain: np.ndarray  # minus the first update, divided by its gradient
     parts: np.ndarray  # row k: what the gradient from k updates before adds to the last update
-    sign_errors: np.ndarray  # how far other signs take the last update from the sum of its parts
+    sign_errors: np.ndarray  # under other signs, the last update's error from the sum of its parts
     size_errors: np.ndarray  # how far the newest part is from proportional to its gradient
 
 
 def _probe(
-    run: _Run, probe: np.ndarray, leaves: dict[str, slice], rng: np.random.Generator
+    run: _Runner, probe: np.ndarray, leaves: dict[str, slice], rng: np.random.Generator
 ) -> _Probed:
     signs, others = rng.choice(_SIGNS, (2, _UPDATES, probe.size))
     first, last = run(signs * probe)
 
-    def with_factor(update: int, factor: Any) -> tuple[np.ndarray, np.ndarray]:
+    def with_factor(update: int, factor: np.ndarray | int) -> tuple[np.ndarray, np.ndarray]:
         rows = signs * probe
         rows[update] *= factor
         return run(rows)
@@ -174,25 +176,21 @@ def _probe(
     )
 
 
-def _runner(optimizer: Optimizer, state: Any, objective: Objective, loss: float) -> _Run:
+def _runner(optimizer: OptimizerLike, state: PyTree, flat: FlatLoss, loss: float) -> _Runner:
     """A function from rows of gradients to their first and last updates. The weights stay put."""
-    expected: Any = jax.tree.structure(jax.eval_shape(optimizer.init, objective.weights))
     if state is None:
-        state = optimizer.init(objective.weights)
-    elif jax.tree.structure(state) != expected:
-        raise ValueError(
-            "state does not fit this optimizer and the floating-point leaves of params: it is "
-            f"{jax.tree.structure(state)!s:.300}, and they need {expected!s:.300}"
-        )
-    # In 16 bits, rounding to the weights' grid would hide the updates.
-    state, weights = jax.tree.map(widen, state), objective.unflatten(objective.start)
+        state = optimizer.init(flat.weights)
+    else:
+        check_state(state, jax.eval_shape(optimizer.init, flat.weights))
+    # With 16-bit weights, rounding would hide the updates.
+    state, weights = jax.tree.map(widen, state), flat.unflatten(flat.start)
     update = jax.jit(optax.with_extra_args_support(optimizer).update)
 
     def run(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         now, updates = state, []
         for row in rows:
             with jax.numpy_dtype_promotion("standard"):
-                grads = objective.unflatten(row)
+                grads = flat.unflatten(row)
                 change, now = update(grads, now, weights, value=jnp.asarray(loss))
             updates.append(change)
         return flatten(updates[0]), flatten(updates[-1])
@@ -209,7 +207,7 @@ def _floored(magnitudes: np.ndarray, leaves: dict[str, slice]) -> np.ndarray:
 
 
 def _fit_momentum(name: str, weights: np.ndarray, error: float, main: Momentum | None) -> Momentum:
-    """Momentum from the weights of the last gradients, newest first, known to within `error`."""
+    """Momentum from the last gradients' weights in an update, newest first, within `error`."""
     if weights[0] < 0:
         raise ValueError(
             f"the update of params{name} points uphill. A scale_by_* direction has no rate: "
@@ -220,7 +218,7 @@ def _fit_momentum(name: str, weights: np.ndarray, error: float, main: Momentum |
     def misfit(momentum: Momentum) -> float:
         return np.abs(earlier - momentum.carry * momentum.beta ** np.arange(len(earlier))).max()
 
-    # Rounding in the state blurs a small leaf's weights, so prefer a momentum that is known.
+    # Rounding blurs a small leaf's figures, so first try the largest leaf's momentum, and none.
     for known in (main, Momentum()):
         if known is not None and misfit(known) <= 3 * error + 1e-6:
             return known

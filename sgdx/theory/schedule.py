@@ -1,4 +1,4 @@
-"""The schedule that `suggest` gives."""
+"""The schedule that `suggest` gives. Users' pickles name this module."""
 
 import dataclasses
 
@@ -15,7 +15,7 @@ class SuggestedSchedule:
     Attributes:
         first, peak: the rate rises geometrically from one to the other.
         hold, decay: from update `hold` on, it falls as 1/(1 + decay·t).
-        cool_down: over this many last updates, it also falls linearly to zero.
+        cool_down: the number of final updates over which it also falls linearly to zero.
         steps: the update from which it is zero.
         warm_up: the share of the updates over which it rises.
         trials: the (peak, steps, loss) of each trial run that chose it, if any.

@@ -52,7 +52,7 @@ def edge_of_stability(
     def excess(edge: float) -> float:
         return float(weights @ momentum.noise_gain(curvatures / edge)) - edge
 
-    # The gain has a pole at the noiseless edge.
+    # The gain is infinite at the noiseless edge, so the search starts just above it.
     low = high = noiseless + 1e-6 * (noiseless + noise)
     while excess(high) > 0:
         high *= 2
@@ -69,8 +69,8 @@ def critical_batch_size(
     """The B in steps ∝ 1 + B/batch size, when each batch size has its best rate.
 
     It has two parts. Noise that grows with the gradient limits the stable rate more than L does,
-    up to a batch of M_V·threshold/2. The remaining noise cancels half of a step of 1/L at a batch
-    of M/‖∇f‖², times the mean curvature along the noise over L.
+    up to a batch of M_V·threshold/2. The second part is the batch size at which the remaining
+    noise halves the gain of a step of 1/L: M/‖∇f‖² times the mean curvature along the noise over L.
 
     `sampling_share` is the share of M that measuring on a sample has added to ‖∇f‖².
     `noise_share` is about 1/batch size for a run that is under way, and otherwise 0.
@@ -82,7 +82,7 @@ def critical_batch_size(
     if not remaining:
         return unstable
     # A run's gradient fluctuates, and may be small here by chance. So the second part is at most
-    # the batch size that has the run's own noise floor at the greatest stable rate.
+    # the batch size at which the greatest stable rate would give the run's present noise floor.
     most = threshold / (here.L * noise_share) if noise_share else math.inf
     if not squared:
         return unstable + most

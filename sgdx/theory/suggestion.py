@@ -1,23 +1,23 @@
-"""A schedule to use in practice. It carries no guarantee."""
-
-from typing import Any
+"""`suggest`: a schedule to use in practice. Unlike the plans, it carries no guarantee."""
 
 import jax
 
 import sgdx
+from sgdx._trees import PyTree
 from sgdx.theory.arguments import Number, at_least, backend, real
 from sgdx.theory.bounds import max_step
 from sgdx.theory.constants import Constants
 from sgdx.theory.estimation import Estimate
-from sgdx.theory.objective import Loss
 from sgdx.theory.schedule import SuggestedSchedule
 from sgdx.theory.trials import Factory, search_rate
+from sgdx.training.loss import Loss
 
-# Shares of the budget.
+# As shares of the run's steps.
 _LEAST_HOLD, _COOL_DOWN = 0.1, 0.4
-# A quadratic's sharpest direction diverges at 2/L.
+# The peak is at most this over L. A quadratic's sharpest direction diverges at 2/L.
 _EDGE = 1.8
-# On separable data the curvature ahead is nearly zero, and would allow far too large a step.
+# The peak over the step that is stable at the start. On separable data, the curvature near the
+# minimum is nearly zero, and would allow far too large a step.
 _MOST_GROWTH = 8.0
 # If the initial gap is unknown, hold until the slowest direction has shrunk by e to this power.
 _USUAL_E_FOLDS = 3.0
@@ -29,13 +29,13 @@ _WITH_LOSS = "write suggest(loss, params, data, sgdx.adam, batch_size=..., steps
 
 def suggest(
     problem: Loss | Constants,
-    params: Any = None,
-    data: Any = None,
+    params: PyTree = None,
+    data: PyTree = None,
     optimizer: Factory | None = None,
     *,
     batch_size: Number | None,
     steps: Number,
-    **options: Any,
+    **options: object,
 ) -> SuggestedSchedule:
     """A learning-rate schedule for `steps` updates. It is zero after that.
 
@@ -70,14 +70,14 @@ def suggest(
     """
     if not isinstance(problem, Constants):
         factory = sgdx.sgd if optimizer is None else optimizer
-        options |= {"batch_size": batch_size, "steps": steps}
-        return search_rate(problem, params, data, factory, **options)
+        options["batch_size"] = batch_size
+        return search_rate(problem, params, data, factory, steps, options)
     if options or any(given is not None for given in (params, data, optimizer)):
         raise TypeError(f"constants take only batch_size and steps. For trial runs, {_WITH_LOSS}")
     if isinstance(problem, Estimate) and problem.edge is not None:
         raise ValueError(
-            "this estimate includes an optimizer's rate, which its `edge` judges. For a schedule, "
-            + _WITH_LOSS
+            "this estimate includes an optimizer's rate, so it can only judge that rate: read its "
+            f"`edge`. For a schedule, {_WITH_LOSS}"
         )
     return _from_constants(problem, batch_size, at_least(1, "steps", steps))
 
@@ -114,6 +114,6 @@ def _batched(constants: Constants, batch_size: Number | None) -> Constants:
 
 
 def _edge_step(k: Constants) -> Number:
-    """2/(L + c), kept inside the edge, and nearing `max_step` as M_V comes to dominate."""
+    """2/(L + c), but safely below 2/L. It tends to `max_step` as M_V comes to dominate."""
     curvature = backend(k.L, k.c).maximum(k.L / _EDGE, (k.L + k.c) / 2)
     return k.mu / (curvature * k.mu_G**2 + k.L * k.M_V)

@@ -11,18 +11,19 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from sgdx._trees import PyTree
 from sgdx.theory.arguments import Number
 from sgdx.theory.schedule import SuggestedSchedule
 from sgdx.training import stepping
-from sgdx.training.batches import check_count
-from sgdx.training.driver import hashable
+from sgdx.training.arguments import check_count
 from sgdx.training.fit import fit
-from sgdx.training.results import Checkpoint, DivergenceError
-from sgdx.training.skeleton import split
+from sgdx.training.loss import Loss, StaticFunction
+from sgdx.training.model import split
+from sgdx.training.results import Checkpoint, DivergenceError, FitResult
 
-Factory = Callable[[Any], stepping.Optimizer]
+Factory = Callable[[SuggestedSchedule], stepping.OptimizerLike]
 
-# The schedule's shape: shares of the run, and the first rate as a share of the peak.
+# The warm-up and the cool-down as shares of the run, and the first rate as a share of the peak.
 _WARM_UP, _COOL_DOWN, _FIRST = 0.25, 0.5, 0.1
 # Trials are a twelfth of the run and then a third. All together take at most 30 twelfths.
 _SHORT, _LONG, _BUDGET = 12, 3, 30
@@ -36,13 +37,7 @@ _CAUTION = 0.8
 
 
 def search_rate(
-    loss: Callable[..., Any],
-    params: Any,
-    data: Any,
-    factory: Factory,
-    *,
-    steps: int,
-    **options: Any,
+    loss: Loss, params: PyTree, data: PyTree, factory: Factory, steps: int, options: dict[str, Any]
 ) -> SuggestedSchedule:
     """The schedule whose peak did best in trials. `options` go to `fit`."""
     steps = check_count("steps", steps)
@@ -51,10 +46,10 @@ def search_rate(
             "optimizer must be a function from a schedule to an optimizer, such as sgdx.adam or "
             f"lambda rate: sgdx.adamw(rate, weight_decay=0.1); got {factory!r:.80}"
         )
-    optimizer = _Adjustable(hashable(factory))
+    optimizer = _Adjustable(StaticFunction(factory))
     options = {"progress": False} | options
     train = functools.partial(fit, loss, data=data, optimizer=optimizer, **options)
-    weights, trials = split(params)[0], []
+    weights, trials = split(params)[0].weights, []
 
     def score(length: int, peak: float) -> float:
         start = Checkpoint(params, optimizer.init(weights, peak, length))
@@ -74,7 +69,7 @@ def _schedule(peak: Number, steps: Number) -> SuggestedSchedule:
     return SuggestedSchedule(_FIRST * peak, peak, steps, 0.0, _COOL_DOWN * steps, steps, _WARM_UP)
 
 
-def _trial(train: Callable[..., Any], start: Checkpoint, length: int) -> tuple[int, float]:
+def _trial(train: Callable[..., FitResult], start: Checkpoint, length: int) -> tuple[int, float]:
     """The steps taken, and the mean loss over the last quarter of them: infinite if it diverged.
 
     A batch's loss is taken before the update, so within the first epoch it is a held-out loss.
@@ -91,7 +86,7 @@ def _trial(train: Callable[..., Any], start: Checkpoint, length: int) -> tuple[i
 def _search(
     score: Callable[[float], float], guess: float, factor: int, most: int, rise: float
 ) -> float:
-    """The best rate, by walking from `guess` in steps of `factor` until the least is enclosed."""
+    """The best rate. From `guess`, it tries rates `factor` apart until a minimum is bracketed."""
     rates, losses = [guess], [score(guess)]
     while len(rates) < most:
         best = int(np.argmin(losses))
@@ -116,7 +111,8 @@ def _search(
         )
     if best in (0, len(rates) - 1):
         return rates[best]
-    # The vertex of a parabola in the rate's logarithm. Beside a divergence it is half a step down.
+    # The minimum of a parabola in the rate's logarithm. If the next rate up diverged, this gives
+    # half a step down.
     below, above = (losses[side] - losses[best] for side in (best - 1, best + 1))
     return rates[best] * factor ** (below / (below + above) - 0.5)
 
@@ -124,7 +120,7 @@ def _search(
 class _TrialState(NamedTuple):
     peak: jax.Array
     length: jax.Array
-    inner: Any
+    inner: PyTree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,24 +129,28 @@ class _Adjustable:
 
     factory: Factory
 
-    def init(self, weights: Any, peak: float = 1.0, length: int = 1) -> _TrialState:
+    def init(self, weights: PyTree, peak: float = 1.0, length: int = 1) -> _TrialState:
         inner = self.factory(_schedule(peak, length)).init(weights)
         return _TrialState(jnp.array(peak, float), jnp.array(length, float), inner)
 
-    def update(self, grads: Any, state: _TrialState, weights: Any, **extras: Any) -> Any:
+    def update(
+        self, grads: PyTree, state: _TrialState, weights: PyTree, **extras: object
+    ) -> tuple[PyTree, PyTree]:
         optimizer = optax.with_extra_args_support(self._inner(state))
         updates, inner = optimizer.update(grads, state.inner, weights, **extras)
         return updates, state._replace(inner=inner)
 
-    def step(self, grads: Any, state: _TrialState, weights: Any, **extras: Any) -> Any:
+    def step(
+        self, grads: PyTree, state: _TrialState, weights: PyTree, **extras: object
+    ) -> tuple[PyTree, PyTree]:
         inner, weights = stepping.take_step(
             self._inner(state), grads, state.inner, weights, **extras
         )
         return state._replace(inner=inner), weights
 
-    def eval_params(self, state: _TrialState, weights: Any) -> Any:
+    def eval_params(self, state: _TrialState, weights: PyTree) -> PyTree:
         """Trials are scored by their training loss, so they need no other weights."""
         return weights
 
-    def _inner(self, state: _TrialState) -> Any:
+    def _inner(self, state: _TrialState) -> stepping.OptimizerLike:
         return self.factory(_schedule(state.peak, state.length))

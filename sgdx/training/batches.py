@@ -1,74 +1,22 @@
-"""How `fit` cuts data into batches, and an epoch into records."""
+"""How arrays are cut into batches, and an epoch into records."""
 
 import dataclasses
-import numbers
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike
+
+from sgdx._trees import PyTree
+from sgdx.training.arguments import check_count, check_integers, count_examples, mesh_sharding
 
 Sampling = Literal["shuffle", "independent"]
 
-# Keeps the shuffles apart from keys that the caller splits off the same key.
+# Folded into the user's key, so that these draws differ from any keys that the user splits off it.
 _ORDER_TAG, _SAMPLE_TAG = 0x5D6_0001, 0x5D6_0003
-
-
-def check_count(name: str, value: Any, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}")
-    return int(value)
-
-
-def check_length(epochs: int | None, steps: int | None, record_every: int | None) -> None:
-    if epochs is not None and steps is not None:
-        raise ValueError("give the length of the run as epochs= or as steps=, not both")
-    for name, count in {"epochs": epochs, "steps": steps, "record_every": record_every}.items():
-        if count is not None:
-            check_count(name, count, least=int(name == "record_every"))
-
-
-def count_examples(name: str, data: Any) -> int:
-    """The common length of the arrays in `data`."""
-    lengths = {}
-    for path, leaf in jax.tree.leaves_with_path(data):
-        where = name + jax.tree_util.keystr(path)
-        if not isinstance(leaf, jax.Array | np.ndarray) or leaf.ndim == 0:
-            raise TypeError(
-                f"{where} must be an array with one row per example, got {leaf!r:.60}. Convert "
-                "lists and tensors with np.asarray, and check the order of the arguments: "
-                "loss, params, data, optimizer"
-            )
-        lengths[where] = len(leaf)
-    if len(set(lengths.values())) > 1:
-        raise ValueError(
-            f"the arrays in {name} have unequal lengths: {lengths}. Each needs one row per "
-            "example; the order of the arguments is loss, params, data, optimizer"
-        )
-    if not any(lengths.values()):
-        raise ValueError(f"{name} is empty: it has no examples")
-    return max(lengths.values())
-
-
-def check_integers(name: str, tree: Any) -> None:
-    """Refuse the integers that would wrap around when JAX narrows them to 32 bits."""
-    for path, leaf in jax.tree.leaves_with_path(tree):
-        if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype in (np.int64, np.uint64):
-            limits = np.iinfo(jax.dtypes.canonicalize_dtype(leaf.dtype))
-            for extreme in (leaf.min(initial=0), leaf.max(initial=0)):
-                if not limits.min <= int(extreme) <= limits.max:
-                    raise ValueError(
-                        f"{name}{jax.tree_util.keystr(path)} holds {extreme}, which does not fit "
-                        f"JAX's {limits.dtype}. Convert it to floats, renumber it, or set "
-                        "jax_enable_x64"
-                    )
-
-
-def mesh_sharding(leaf: Any) -> NamedSharding | None:
-    traced = isinstance(leaf, jax.core.Tracer)
-    sharding = None if traced else getattr(leaf, "sharding", None)
-    return sharding if isinstance(sharding, NamedSharding) else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,13 +25,13 @@ class Batches:
 
     examples: int
     size: int
-    sampling: Sampling | None  # None: the full batch, in its own order
+    sampling: Sampling | None  # None: the full batch, which is not shuffled
     record_every: int | None
-    shardings: tuple[NamedSharding | None, ...]
+    shardings: tuple[NamedSharding | None, ...]  # of each array in the data
 
     @classmethod
     def of(
-        cls, data: Any, size: int | None, sampling: Sampling, record_every: int | None
+        cls, data: PyTree, size: int | None, sampling: Sampling, record_every: int | None
     ) -> "Batches":
         if sampling not in ("shuffle", "independent"):
             raise ValueError(f"sampling must be 'shuffle' or 'independent', got {sampling!r}")
@@ -116,20 +64,20 @@ class Batches:
     @property
     def stride(self) -> int:
         """Steps from one record to the next; the epoch's last record may come sooner."""
-        return min(int(self.record_every or self.steps), self.steps)
+        return min(self.record_every or self.steps, self.steps)
 
     @property
     def records(self) -> int:
         return -(-self.steps // self.stride)
 
     def steps_in(self, epochs: int | None, offset: int = 0) -> int:
-        """The steps in that many epochs, by default one, when `offset` of them are done."""
-        return max((1 if epochs is None else int(epochs)) * self.steps - offset, 0)
+        """The steps left in that many epochs, by default one, when `offset` steps are done."""
+        return max((1 if epochs is None else epochs) * self.steps - offset, 0)
 
-    def ends(self, offset: int, steps: int, most: int, one_epoch: bool = True) -> np.ndarray:
-        """For at most `most` records of the next `steps` steps, how many steps lead up to each.
+    def record_ends(self, offset: int, steps: int, most: int, one_epoch: bool = True) -> np.ndarray:
+        """After how many of the next `steps` steps each record comes, for up to `most` records.
 
-        With `one_epoch`, records within an epoch stop at its end, so that they share one order.
+        With `one_epoch`, if an epoch has several records, only those of the current one are listed.
         """
         if self.records == 1:
             ends = np.arange(1, most + 1) * self.steps - offset
@@ -140,7 +88,7 @@ class Batches:
             ends = epochs * self.steps + part * self.stride - offset
         return np.minimum(ends[: np.searchsorted(ends, steps) + bool(steps)], steps)
 
-    def draw(self, key: jax.Array, epoch: Any) -> jax.Array:
+    def order(self, key: Array, epoch: ArrayLike) -> Array:
         """The indices of an epoch's examples, in order of use."""
         key = jax.random.fold_in(jax.random.fold_in(key, _ORDER_TAG), epoch)
         if self.sampling == "shuffle":
@@ -148,25 +96,26 @@ class Batches:
         count = self.steps * self.size if self.sampling else 0
         return jax.random.randint(key, (count,), 0, self.examples)
 
-    def sample(self, key: jax.Array, size: int) -> jax.Array:
-        """The indices of `size` random examples, which no epoch's order depends on."""
+    def sample(self, key: Array, size: int) -> Array:
+        """The indices of `size` random examples, independent of every epoch's order."""
         key = jax.random.fold_in(key, _SAMPLE_TAG)
-        if size <= self.examples <= 10 * size:  # of more, repeats are rare and a shuffle is slow
+        # Among far more examples than that, repeats are rare and a shuffle is slow.
+        if size <= self.examples <= 10 * size:
             return jax.random.permutation(key, self.examples)[:size]
         return jax.random.randint(key, (size,), 0, self.examples)
 
-    def take(self, data: Any, order: jax.Array, first: Any, size: int) -> Any:
-        """The `size` examples from place `first` in the order."""
+    def take(self, data: PyTree, order: Array, index: Array | int, size: int) -> PyTree:
+        """`size` examples, from where batch number `index` starts in `order`."""
         if self.sampling is None:
             return data
-        indices = jax.lax.dynamic_slice_in_dim(order, first, size)
+        indices = jax.lax.dynamic_slice_in_dim(order, index * self.size, size)
         leaves, tree = jax.tree.flatten(data)
         pairs = zip(leaves, self.shardings, strict=True)
         return jax.tree.unflatten(tree, [_rows(leaf, indices, where) for leaf, where in pairs])
 
 
-def _rows(array: jax.Array, indices: jax.Array, sharding: NamedSharding | None) -> jax.Array:
-    """`array[indices]`, spread over the devices as `array` is."""
+def _rows(array: Array, indices: Array, sharding: NamedSharding | None) -> Array:
+    """`array[indices]`, sharded as `array` is if the shards divide the batch."""
     rows = jnp.asarray(array).at[indices]
     if sharding is None:
         return rows.get(mode="promise_in_bounds")

@@ -1,12 +1,12 @@
 """Keeps convolutions fast inside a compiled loop on a CPU.
 
-XLA has a fast CPU kernel only for channels-last operands, and transposes others into that layout
-only outside loops. A gradient always has such others, and runs four to six times slower there.
+XLA's fast CPU kernel needs channels-last operands. XLA transposes other layouts into that one, but
+not inside a loop. A backward pass always has other layouts, and runs 4 to 6 times slower there.
 """
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -14,10 +14,12 @@ from jax.extend import core
 
 from sgdx import _jaxprs
 
+T = TypeVar("T")
+
 _CONVOLUTION = core.primitives.conv_general_dilated_p
 
 
-def with_channels_last(function: Callable[..., Any], *args: Any) -> Any:
+def with_channels_last(function: Callable[..., T], *args: object) -> T:
     """`function(*args)`, with each of its convolutions transposed to XLA's fast layout."""
     if jax.default_backend() != "cpu":
         return function(*args)
@@ -30,11 +32,11 @@ def with_channels_last(function: Callable[..., Any], *args: Any) -> Any:
     return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
 
-def _transposed(eqn: Any) -> Any:
+def _transposed(eqn: Any) -> core.JaxprEqn:
     """A convolution as a call of `_convolve`. Any other equation is left alone."""
     if eqn.primitive is not _CONVOLUTION:
         return eqn
-    if eqn.outvars[0].aval.sharding.mesh.explicit_axes:  # its types would have to be permuted too
+    if eqn.outvars[0].aval.sharding.mesh.explicit_axes:  # its shardings would need transposing too
         return eqn
     convolve = jax.jit(functools.partial(_convolve, eqn.params))
     operands = [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in eqn.invars]

@@ -1,43 +1,42 @@
 """`fit`: its arguments, and how they become a run."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
 
 import jax
 
-from sgdx.training import driver
-from sgdx.training.arrays import Arrays, Inputs
-from sgdx.training.batches import Batches, Sampling, check_count, check_length
-from sgdx.training.driver import Mode
-from sgdx.training.objective import Metrics
-from sgdx.training.records import Position
-from sgdx.training.results import Checkpoint, FitResult
-from sgdx.training.run import Run
-from sgdx.training.stepping import Optimizer, check_optimizer
-from sgdx.training.stopping import Snapshot, unpacked
-from sgdx.training.stream import Stream, is_stream, length
+from sgdx._trees import PyTree
+from sgdx.training.arguments import check_count, check_length, is_stream, to_devices
+from sgdx.training.arrays import ArraySource
+from sgdx.training.batches import Batches, Sampling
+from sgdx.training.loss import Loss, Metrics
+from sgdx.training.results import Checkpoint, FitResult, unpack
+from sgdx.training.run import Mode, Run
+from sgdx.training.stepping import OptimizerLike, check_optimizer
+from sgdx.training.stream import StreamSource
+from sgdx.training.supervisor import Supervisor
+from sgdx.training.trainer import GivenOptimizer, prepare
 
 
 def fit(
-    loss: Callable[..., Any],
-    params: Any,
-    data: Any,
-    optimizer: Optimizer,
+    loss: Loss,
+    params: PyTree,
+    data: PyTree,
+    optimizer: OptimizerLike,
     *,
     batch_size: int | None = None,
     epochs: int | None = None,
     steps: int | None = None,
     key: jax.Array | int | None = None,
     sampling: Sampling = "shuffle",
-    model_state: Any = None,
-    tables: Any = None,
-    validation: Any = None,
+    model_state: PyTree = None,
+    tables: PyTree = None,
+    validation: PyTree = None,
     metrics: Metrics | None = None,
     monitor: str | None = None,
     mode: Mode | None = None,
     patience: int | None = None,
     record_every: int | None = None,
-    callback: Callable[[FitResult], Any] | None = None,
+    callback: Callable[[FitResult], object] | None = None,
     progress: bool = True,
 ) -> FitResult:
     """Minimise `loss` over `data` with any optax-style optimizer.
@@ -51,9 +50,9 @@ def fit(
     3.000 70
 
     Args:
-        loss: `loss(params, batch)`, a mean over the batch; or a pair of that and a dict of scalars
-            for the history. If it has a parameter named `key`, it gets a fresh key at each step,
-            and none during validation.
+        loss: `loss(params, batch)`, which returns a mean over the batch, and optionally a dict of
+            scalars for the history. If it has a parameter named `key`, it gets a fresh key at each
+            step, and none during validation.
         params: a pytree, whose floating-point leaves are trained; an NNX module, whose `Param`s are
             trained and whose other variables are carried along; or an earlier `FitResult` or
             `Checkpoint`, to carry on. Your arrays are left intact.
@@ -64,12 +63,12 @@ def fit(
             ⌈n / batch_size⌉ steps, and a short last batch counts in proportion to its size.
         epochs: how many more epochs, or passes over a loader, to run. Arrays default to 1.
         steps: how many more steps to run, in place of `epochs`.
-        key: a random key or a seed, for mini-batches and dropout. Keep it when carrying on.
+        key: a random key or a seed, for mini-batches and dropout. To carry on, pass the same one.
         sampling: `"shuffle"` uses each example once an epoch; `"independent"` draws with
             replacement.
-        model_state: the first value of state that the model returns, such as Linen's batch
+        model_state: the initial value of any state that the model returns, such as Linen's batch
             statistics or an Equinox `State`. The loss and the metrics then get `model_state=`,
-            and the loss returns the new one second. A checkpoint's own takes its place.
+            and the loss returns the new state after its value. A checkpoint's state overrides it.
         tables: a mask of the embedding tables to update by rows, as for `row_grad`.
         validation: data on which the loss and the metrics are evaluated at each record: arrays,
             or a loader if `data` is an iterator or a loader.
@@ -82,8 +81,8 @@ def fit(
         patience: stop when more than this many records in a row fail to improve on the best.
             The result is then the run at its best record, with the whole history. If it follows
             the training loss, each record measures that at the record's own weights.
-        record_every: steps between records within an epoch. Each epoch, and the run, also ends
-            with one. Data of unknown length default to 100.
+        record_every: steps between records (rows of the history) within an epoch. Each epoch, and
+            the run, also ends with one. For data of unknown length the default is 100.
         callback: called at each record with the `FitResult` so far, which it may keep. The run
             ends if it returns `"stop"`.
         progress: whether a run of more than a second shows a progress bar.
@@ -91,77 +90,48 @@ def fit(
     Raises:
         DivergenceError: if the training loss, the monitored value or a weight stops being finite.
     """
-    start = params.checkpoint if isinstance(params, FitResult) else params
-    if not isinstance(start, Checkpoint):
-        start = Checkpoint(params, None)
-    if start.model_state is not None:
-        model_state = start.model_state
-    loop, model = driver.prepare(
-        loss, start.params, model_state, tables, validation, metrics, monitor, patience is not None
+    saved = params.checkpoint if isinstance(params, FitResult) else params
+    if not isinstance(saved, Checkpoint):
+        saved = Checkpoint(params, None)
+    trainer, model = prepare(
+        loss,
+        saved.params,
+        GivenOptimizer(optimizer),
+        key=key,
+        model_state=model_state if saved.model_state is None else saved.model_state,
+        tables=tables,
+        validation=validation,
+        metrics=metrics,
+        monitor=monitor,
+        stopping=patience is not None,
     )
     check_optimizer(optimizer, by_rows=tables is not None)
-    check_length(epochs, steps, record_every)
+    epochs, steps, record_every = check_length(epochs, steps, record_every)
     if patience is not None:
-        check_count("patience", patience, least=0)
+        patience = check_count("patience", patience, least=0)
     if callback is not None and not callable(callback):
         raise TypeError(f"callback must be a function of the result so far, got {callback!r:.60}")
+    if trainer.key.ndim:
+        raise ValueError(f"fit takes one key, got {trainer.key.size}; sgdx.sweep runs many seeds")
 
-    source: Arrays | Stream
+    source: ArraySource | StreamSource
     if is_stream(data):
-        _check_stream(data, batch_size, sampling, epochs, steps, validation, metrics)
-        if loop.stops_on_training and (record_every or not length(data)):
+        if batch_size is not None or sampling != "shuffle":
             raise ValueError(
-                f"patience must measure {loop.monitor} at each record's weights, and these data "
-                "cannot be read again there. Pass validation= and monitor a val_ entry: some "
-                "training examples will do. Or pass a loader that has a len, with no record_every"
+                "batch_size and sampling are for arrays; an iterator's items are whole batches"
             )
-        keys = _one_key(key, loop.objective.takes_key)
-        held_out = None if validation is None or is_stream(validation) else [validation]
-        model, keys, held_out = driver.place((model, keys, held_out))
-        source = Stream(loop, optimizer, data, held_out or validation, keys, record_every)
+        if is_stream(validation):
+            model, trainer = to_devices((model, trainer))
+        else:
+            model, trainer, validation = to_devices((model, trainer, validation))
+        source = StreamSource(trainer, data, validation, record_every)
+        source.check(epochs, steps)
     else:
         batches = Batches.of(data, batch_size, sampling, record_every)
-        keys = _one_key(key, batches.sampling is not None or loop.objective.takes_key)
-        model, inputs = driver.place((model, Inputs.of(data, validation, keys)))
-        source = Arrays(loop, optimizer, batches, inputs)
+        source = ArraySource(trainer, data, validation, batches)
+        source.check(key)
+        model, source = to_devices((model, source))
 
-    metric, best, failures = unpacked(start.metric, model, start.state)
-    first = Snapshot.of(model, start.state, metric, Position(start.epoch, start.offset, start.step))
-    run = Run(source, validation, mode, patience, callback, progress)
-    return run.train(first, epochs, steps, best=best, failures=failures)
-
-
-def _one_key(key: Any, needed: bool) -> jax.Array:
-    keys = driver.as_keys(key, needed)
-    if keys.shape:
-        raise ValueError(f"fit takes one key, got {keys.size}; sgdx.sweep runs many seeds")
-    return keys
-
-
-def _check_stream(
-    data: Any,
-    batch_size: int | None,
-    sampling: Sampling,
-    epochs: int | None,
-    steps: int | None,
-    validation: Any,
-    metrics: Metrics | None,
-) -> None:
-    if batch_size is not None or sampling != "shuffle":
-        raise ValueError(
-            "batch_size and sampling are for arrays; an iterator's items are taken as whole batches"
-        )
-    if epochs is None and steps is None:
-        raise ValueError(
-            "an iterator may never end: pass steps=, or epochs= for whole passes over the data"
-        )
-    if isinstance(data, Iterator) and (epochs or 0) > 1:
-        raise ValueError(
-            f"an iterator can be read only once, not for epochs={epochs}; pass a loader that can "
-            "start again, or chain the passes and give steps="
-        )
-    if metrics is not None and validation is None:
-        raise ValueError(
-            "metrics need validation= when data is an iterator; to measure the training batches, "
-            "let the loss return (value, {'accuracy': ...})"
-        )
+    start, best, failures = unpack(saved, model)
+    run = Run(source, start, mode, stopping=patience is not None)
+    return Supervisor(run, progress, callback, patience, best, failures).train(epochs, steps)

@@ -1,51 +1,47 @@
-"""What the compiled loop reports to the host, and the history and progress bar made from it."""
+"""What a source of data reports to the host's loop, and the history that is built from it."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from tqdm import tqdm
 
-from sgdx.training.loop import Carry
+from sgdx._trees import PyTree
+from sgdx.training.model import Model
+from sgdx.training.trainer import Carry
 
 History = dict[str, np.ndarray]
 
 
 class Position(NamedTuple):
-    epoch: int  # epochs finished
-    offset: int  # steps into the next one
-    step: int  # steps in all
+    epoch: int = 0  # epochs finished
+    offset: int = 0  # steps into the next one
+    step: int = 0  # steps in all
 
 
-class Records(NamedTuple):
-    """Some records, along the first axis of each array, and where the run stands after them."""
+class Snapshot(NamedTuple):
+    """A run as it stands at one step."""
 
     carry: Carry
     position: Position
-    rows: History
-    # For each run, the first step, from 1, after which a loss or the monitored value is bad; or 0.
-    diverged_at: np.ndarray
-    last: bool  # whether it is known that no more will come
-    recent: Any = None  # an iterator's last batches, stacked, if `predictor` needs them
+    recent: PyTree = None  # an iterator's last batches, stacked, if `eval_model` needs them
+    eval_model: Model | None = None  # the model to predict with, once it has been computed
 
 
-def progress_bar(steps: int | None, show: bool) -> tqdm:
-    return tqdm(total=steps, unit="step", disable=not show, delay=1, leave=False)
+class Report(NamedTuple):
+    """What happened since the last report."""
+
+    now: Snapshot  # its carry is donated when training goes on
+    rows: History  # the new records, along the first axis of each array
+    # For each run, how many steps after the last report it diverged, or NEVER.
+    diverged_after: np.ndarray
+    is_last: bool  # whether it is known that no more will come
 
 
-def show_loss(bar: tqdm, losses: np.ndarray) -> None:
-    """Put the last record's loss on the bar; of many runs, the least."""
-    if losses.size and not bar.disable:
-        bar.set_postfix(loss=f"{np.fmin.reduce(losses[-1], None):.4g}", refresh=False)
+class HistoryBuffer:
+    """Columns that double in length as they fill, so that reading them copies nothing."""
 
-
-class Table:
-    """Columns that double in length as they fill, so that reading them at each record is free."""
-
-    def __init__(self, rows: History | None = None, expected: int = 0) -> None:
+    def __init__(self, expected_records: int = 0) -> None:
         self._columns: History = {"step": np.zeros(0, np.int64)}
-        self._size, self._expected = 0, expected
-        if rows is not None:
-            self.extend(rows)
+        self._size, self._expected = 0, expected_records
 
     def extend(self, rows: History) -> None:
         end = self._size + len(rows["step"])
@@ -60,7 +56,7 @@ class Table:
             self._columns[name] = column
         self._size = end
 
-    def history(self, last_step: int | None = None) -> History:
+    def read(self, last_step: int | None = None) -> History:
         """The records so far, or those up to a step."""
         size = self._size
         if last_step is not None:

@@ -1,205 +1,136 @@
-"""The host's loop in `fit`: the history, divergence, early stopping and the callback."""
+"""The host's loop for `fit` and `sweep`: a run's start, its history, and its divergence."""
 
-import dataclasses
 import functools
-import math
 from collections.abc import Callable
-from typing import Any
+from typing import Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from tqdm import tqdm
 
-from sgdx.training import driver
-from sgdx.training.arrays import Arrays
-from sgdx.training.batches import mesh_sharding
-from sgdx.training.loop import Carry
-from sgdx.training.records import History, Records, Table, progress_bar
-from sgdx.training.results import Checkpoint, DivergenceError, FitResult
-from sgdx.training.stepping import Optimizer, eval_params, plateau_modes
-from sgdx.training.stopping import Snapshot, packed
-from sgdx.training.stream import Stream
+from sgdx._trees import is_trainable
+from sgdx.training.arguments import is_stream
+from sgdx.training.arrays import ArraySource
+from sgdx.training.model import Model
+from sgdx.training.records import HistoryBuffer, Report, Snapshot
+from sgdx.training.stream import StreamSource
+from sgdx.training.trainer import NEVER
 
-# A spare copy costs less than one dense step, but as much as hundreds of steps on a table's rows.
-_STEPS_PER_SPARE, _ROW_STEPS_PER_SPARE = 100, 10_000
+Mode = Literal["min", "max"]
 
 
-@dataclasses.dataclass(frozen=True)
 class Run:
-    source: Arrays | Stream
-    validation: Any
-    mode: driver.Mode | None
-    patience: int | None
-    callback: Callable[[FitResult], Any] | None
-    progress: bool
+    """One run of `fit`, or the runs of a sweep that train together.
+
+    Attributes:
+        start: where it began. These arrays are never donated.
+        now: where it stands.
+        maximises: whether the monitored value should rise.
+        diverged_at: for each run, the step at which it diverged, counted from 1; or else 0.
+    """
+
+    def __init__(
+        self,
+        source: ArraySource | StreamSource,
+        start: Snapshot,
+        mode: Mode | None,
+        stopping: bool = False,
+        expected_records: int = 0,
+    ) -> None:
+        carry, plateaus = source.trainer.begin(start.carry)
+        self.source, self.start, self.mode = source, start, mode
+        self.now = start._replace(carry=carry)
+        self.maximises = _maximises(source.trainer.monitor, mode, plateaus, stopping)
+        self.history = HistoryBuffer(expected_records)
+        self.diverged_at = np.zeros(carry.metric.shape, np.int64)
 
     def train(
         self,
-        start: Snapshot,
         epochs: int | None,
         steps: int | None,
-        before: History | None = None,
-        best: Snapshot | None = None,
-        failures: int = 0,
-    ) -> FitResult:
-        """Train from `start`, adding to the records that came `before`.
+        bar: tqdm,
+        should_stop: Callable[[Report], bool] = lambda report: False,
+        each_record: bool = False,
+    ) -> None:
+        """Train to the end, or until every run has diverged, or `should_stop` says so.
 
-        `best` is the best of the earlier records, and `failures` is how many have come since.
+        That is asked at each report. With `each_record`, no report has more than one record.
         """
-        monitor, stopping = self.source.loop.monitor, self.patience is not None
-        watched = stopping or self.callback is not None
-        carry, plateaus = _first_carry(self.source.optimizer, start.carry)
-        sign = -1 if driver.maximises(monitor, self.mode, plateaus, stopping) else 1
-        table, least = Table(before), None
-        now, spare = start._replace(carry=carry), start
-        best = _own(best or now) if stopping and start.position.step else None
-        if self._out_of_patience(failures):
-            return self._result(best or now, table.history())
-        with progress_bar(None, self.progress) as bar:
-            for records in self.source.records(carry, now.position, epochs, steps, watched, bar):
-                table.extend(records.rows)
-                now = Snapshot(records.carry, records.position, records.recent)
-                if bad_step := int(records.diverged_at):
-                    raise self._divergence(bad_step, table, start, spare, best)
-                if not len(records.rows["step"]):  # a run of no steps
-                    break
-                if least is None:  # no sooner, since an iterator has no recent batches until now
-                    best, least = self._earlier_best(best, now, sign)
-                score = sign * records.rows[monitor][-1]
-                improved = stopping and score < least
-                if (
-                    improved
-                    or self.callback is not None
-                    or self._spare_is_due(start, spare, records)
-                ):
-                    if driver.is_broken(now.carry.model, start.carry.model):
-                        break
-                    spare = now._replace(carry=driver.own_copy(now.carry))
-                    spare = spare if self.callback is None else self._with_predictor(spare)
-                failures += 1
-                if improved:
-                    least, best, failures = score, spare, 0
-                if self._callback_stops(spare, table, best, failures):
-                    break
-                if self._out_of_patience(failures):
-                    break
-        # No loss comes after the last update to show that it went wrong.
-        if driver.is_broken(now.carry.model, start.carry.model):
-            raise self._divergence(now.position.step, table, start, spare, best)
-        return self._result(best or now, table.history())
+        for report in self.source.reports(self.now, epochs, steps, each_record, bar):
+            step, self.now = self.now.position.step, report.now
+            self.history.extend(report.rows)
+            if not len(report.rows["step"]):  # a run of no steps
+                break
+            if not bar.disable:  # of many runs, show the least loss
+                least = np.fmin.reduce(report.rows["loss"][-1], None)
+                bar.set_postfix(loss=f"{least:.4g}", refresh=False)
+            if (diverged := report.diverged_after != NEVER).any():
+                self._mark_diverged(diverged, step + report.diverged_after.astype(np.int64))
+                if self.diverged_at.all():
+                    return
+            if should_stop(report):
+                break
+        # No loss is computed after the last update, so only the model can show that it went wrong.
+        self._mark_diverged(self.is_broken(), self.now.position.step)
 
-    def _out_of_patience(self, failures: int) -> bool:
-        return self.patience is not None and failures > self.patience
+    def is_broken(self) -> np.ndarray:
+        """For each run, whether more of the model's numbers are not finite than at the start."""
+        # They are counted because a model may hold infinities on purpose, as in an attention mask.
+        now, start = self.now.carry, self.start.carry
+        count = np.asarray(_count_not_finite(now.model, now.metric.ndim))
+        if not count.any():
+            return count > 0
+        return count > np.asarray(_count_not_finite(start.model, start.metric.ndim))
 
-    def _earlier_best(
-        self, best: Snapshot | None, now: Snapshot, sign: int
-    ) -> tuple[Snapshot | None, float]:
-        """The record to beat and its score, measured anew: the data or the monitor may differ."""
-        if best is None:
-            return None, math.inf
-        model = best.predictor or self.source.predict(best.carry, now.recent)
-        row = self.source.measure(model, best.carry, best.position)
-        value = float(row.get(self.source.loop.monitor, math.nan))
-        # Another program may round differently, and a tie must stay a tie.
-        value = best.metric if math.isclose(value, best.metric, rel_tol=1e-5) else value
-        if not math.isfinite(value):
-            return None, math.inf
-        return best._replace(predictor=model), sign * value
+    def check_validation_is_finite(self) -> None:
+        """Raise if the validation data explain why the monitored value is not finite."""
+        validation, monitor = self.source.validation, self.source.trainer.monitor
+        if validation is None or not monitor.startswith("val_"):
+            return
+        is_loader = is_stream(validation)
+        for number, batch in enumerate(validation if is_loader else [validation]):
+            for path, leaf in jax.tree.leaves_with_path(batch):
+                leaf = np.atleast_1d(np.asarray(leaf))
+                if is_trainable(leaf) and not (finite := np.isfinite(leaf)).all():
+                    where = jax.tree_util.keystr(path) + f" in batch {number}" * is_loader
+                    raise ValueError(
+                        f"{monitor} is not finite, and neither is row {np.argwhere(~finite)[0, 0]} "
+                        f"of validation{where}; drop that row or fill it in"
+                    )
 
-    def _with_predictor(self, snapshot: Snapshot) -> Snapshot:
-        model = snapshot.predictor or self.source.predict(snapshot.carry, snapshot.recent)
-        return snapshot._replace(predictor=model)
-
-    def _spare_is_due(self, start: Snapshot, spare: Snapshot, records: Records) -> bool:
-        step = records.position.step
-        gap = min(_STEPS_PER_SPARE, (step - start.position.step) // 10)
-        if self.source.loop.tables is not None:
-            gap = _ROW_STEPS_PER_SPARE
-        return not records.last and step - spare.position.step >= gap
-
-    def _callback_stops(
-        self, now: Snapshot, table: Table, best: Snapshot | None, failures: int
-    ) -> bool:
-        if self.callback is None:
-            return False
-        memory = None if self.patience is None else packed(now.metric, best or now, failures)
-        answer = self.callback(self._result(now, table.history(), memory))
-        # True would be ambiguous: Orbax's `CheckpointManager.save` returns it for a save.
-        if isinstance(answer, bool | np.bool_ | jax.Array):
-            raise TypeError(f'callback returned {answer}; return "stop" to end the run, or None')
-        return isinstance(answer, str) and answer == "stop"
-
-    def _result(
-        self, snapshot: Snapshot, history: History, memory: dict[str, Any] | None = None
-    ) -> FitResult:
-        carry, (epoch, offset, step), _, predictor = self._with_predictor(snapshot)
-        assert predictor is not None
-        join, model = self.source.loop.objective.skeleton.join, carry.model
-        params, metric = join(model.weights, model.fixed), memory or snapshot.metric
-        checkpoint = Checkpoint(params, carry.state, epoch, metric, step, offset, model.model_state)
-        return FitResult(join(*predictor[:2]), history, checkpoint, predictor.model_state)
-
-    def _divergence(
-        self, step: int, table: Table, start: Snapshot, spare: Snapshot, best: Snapshot | None
-    ) -> DivergenceError:
-        monitor = self.source.loop.monitor
-        cause = "the loss or a number in the model is not finite"
-        advice = "Lower the learning rate, clip the gradients, or look for NaN in the data"
-        if step == start.position.step + 1:
-            advice = "That is the first step: look for NaN in the data, the parameters and the loss"
-        last = {name: column[-1:] for name, column in table.history(step).items()}
-        if step in last["step"] and np.isfinite(last["loss"]) and not np.isfinite(last[monitor]):
-            if not len(table.history(step - 1)["step"]):  # bad data would show at once
-                driver.blame_validation(self.validation, monitor)
-            cause = f"{monitor} is not finite"
-        error = DivergenceError(
-            f"training diverged at step {step}: {cause}. {advice}. This error's .history has the "
-            "records so far, and .recover() gives the run at its last sound record"
-        )
-        error.step, error.history = step, table.history(step - 1)
-        error.recover = functools.partial(self._recover, step, table, start, spare)
-        if best is not None:
-            error.recover = functools.partial(self._result, best, error.history)
-        return error
-
-    def _recover(self, bad_step: int, table: Table, start: Snapshot, spare: Snapshot) -> FitResult:
-        """The spare copy, moved on to the last sound record if the data can be read again."""
-        steps = 0
-        if isinstance(self.source, Arrays):
-            # The weights after bad_step - 2 updates are the last whose loss is known to be finite.
-            sound = table.history(bad_step - 2)["step"].max(initial=start.position.step)
-            spare = spare if spare.position.step <= sound else start
-            steps = int(sound) - spare.position.step
-        again = dataclasses.replace(self, patience=None, callback=None)
-        try:
-            return again.train(spare, None, steps, table.history(spare.position.step))
-        except DivergenceError as sooner:  # an accelerator need not repeat its arithmetic exactly
-            return sooner.recover()
+    def _mark_diverged(self, diverged: np.ndarray, step: np.ndarray | int) -> None:
+        self.diverged_at = np.where(diverged & (self.diverged_at == 0), step, self.diverged_at)
 
 
-def _own(snapshot: Snapshot) -> Snapshot:
-    """A copy on the devices, whatever restored it."""
-    carry, predictor = driver.own_copy(driver.place((snapshot.carry, snapshot.predictor)))
-    return snapshot._replace(carry=carry, predictor=predictor)
+def progress_bar(steps: int | None, show: bool) -> tqdm:
+    return tqdm(total=steps, unit="step", disable=not show, delay=1, leave=False)
 
 
-def _first_carry(optimizer: Optimizer, start: Carry) -> tuple[Carry, list[jax.Array]]:
-    """A carry that may be donated, and `plateau_modes` of the optimizer."""
-    if not any(map(mesh_sharding, jax.tree.leaves(start.model))):
-        return _begin(optimizer, start)
-    if start.state is None:  # under jit, `zeros_like` would replicate the moments
-        start = start._replace(state=optimizer.init(driver.own_copy(start.model.weights)))
-    return _begin(optimizer, driver.place(start))
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _begin(optimizer: Optimizer, start: Carry) -> tuple[Carry, list[jax.Array]]:
-    fresh = optimizer.init(driver.own_copy(start.model.weights))
-    eval_params(optimizer, fresh, start.model.weights)  # so that it refuses before any training
-    state = fresh if start.state is None else start.state
-    expected: Any = jax.tree.structure(fresh)
-    if expected != jax.tree.structure(state):
+def _maximises(monitor: str, mode: Mode | None, plateaus: list[Array], stopping: bool) -> bool:
+    """Whether the monitored value should rise. `plateaus` has each `on_plateau`'s own answer."""
+    if mode not in (None, "min", "max"):
+        raise ValueError(f'mode must be "min" or "max", not {mode!r}')
+    rising = {bool(np.all(x)) for x in plateaus}
+    if mode is None and monitor.endswith(("loss", "error")):
+        mode = "min"
+    elif mode is None and rising == {True}:  # not on_plateau's default, so the user chose it
+        mode = "max"
+    elif mode is None and (rising or stopping):
         raise ValueError(
-            "the state to carry on from does not fit this optimizer and these parameters: "
-            f"it is {jax.tree.structure(state)}, and they need {expected}"
+            f'should {monitor} fall or rise? Pass mode="min" or mode="max", and the same to '
+            "on_plateau if you use it"
         )
-    return driver.own_copy(start._replace(state=state)), plateau_modes(fresh)
+    if rising - {mode == "max"}:
+        raise ValueError(
+            f"monitor={monitor!r} should {'rise' if mode == 'max' else 'fall'}, but on_plateau "
+            f'waits for the opposite; give it mode="{mode}", or change monitor= or mode= here'
+        )
+    return mode == "max"
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _count_not_finite(model: Model, run_axes: int) -> Array | int:
+    leaves = filter(is_trainable, jax.tree.leaves(model))
+    return sum(jnp.sum(~jnp.isfinite(x), axis=tuple(range(run_axes, x.ndim))) for x in leaves)

@@ -1,73 +1,65 @@
-"""The batches that an optimizer skips, as `apply_if_finite` does, and when it stops skipping."""
+"""Optimizers that skip a batch whose gradient is not finite, as `apply_if_finite` does."""
 
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-import optax
+from jax import Array
+from optax import ApplyIfFiniteState, MultiStepsState
 
-from sgdx._trees import PyTree
-from sgdx.training.objective import Model
+from sgdx._trees import PyTree, is_trainable
 from sgdx.training.stepping import find, replace_each
 
-_WRAPPERS = (optax.ApplyIfFiniteState, optax.MultiStepsState)
+T = TypeVar("T")
 
 
-def skips_bad_batches(state: Any) -> bool:
-    """Whether the state is that of `apply_if_finite`, or of a `MultiSteps` that can skip."""
-    reports = [x.skip_state for x in find(state, optax.MultiStepsState)]
+def skips_bad_batches(state: PyTree) -> bool:
+    """Whether the optimizer has an `apply_if_finite`, or a `MultiSteps` that can skip."""
+    reports = [x.skip_state for x in find(state, MultiStepsState)]
     can_skip = any(isinstance(report, dict) and "should_skip" in report for report in reports)
-    return can_skip or bool(find(state, optax.ApplyIfFiniteState))
+    return can_skip or bool(find(state, ApplyIfFiniteState))
 
 
-def gradient_was_finite(state: Any, grads: PyTree) -> jax.Array:
-    """Whether the gradient that led to `state` was finite."""
-    wrappers = [x for x in find(state, _WRAPPERS) if skips_bad_batches(x)]
-    if all(isinstance(x, optax.ApplyIfFiniteState) for x in wrappers):
-        return jnp.all(jnp.array([x.last_finite for x in wrappers]))
+def gradient_was_finite(state: PyTree, grads: PyTree) -> Array:
+    """Whether the gradient that led to `state` was finite. The state tells, where it can."""
     # Inside `MultiSteps`, `last_finite` describes the last update and not this batch.
-    return jnp.all(jnp.array([jnp.isfinite(g).all() for g in jax.tree.leaves(grads)]))
+    wrappers = find(state, (ApplyIfFiniteState, MultiStepsState))
+    if any(isinstance(x, MultiStepsState) and skips_bad_batches(x) for x in wrappers):
+        return jnp.all(jnp.array([jnp.isfinite(g).all() for g in jax.tree.leaves(grads)]))
+    return jnp.all(jnp.array([x.last_finite for x in find(state, ApplyIfFiniteState)]))
 
 
-def is_float(x: jax.Array) -> bool:
-    return bool(jnp.issubdtype(x.dtype, jnp.inexact))
+def gave_up(is_good: Array, state: PyTree, weights: PyTree, grads: PyTree) -> Array:
+    """Whether the optimizer has stopped skipping, and let a bad gradient reach the weights."""
 
-
-def gave_up(sound: jax.Array, state: Any, weights: PyTree, grads: PyTree) -> jax.Array:
-    """Whether a bad gradient has reached the weights. They are read only after a bad batch."""
-
-    def spoilt(w: jax.Array, g: jax.Array) -> jax.Array:
-        # A weight may be infinite on purpose, as in an attention mask.
+    def is_ruined(w: Array, g: Array) -> Array:
+        # An infinite weight alone is no proof: an attention mask has them on purpose.
         overflowed = jnp.isinf(w) & jnp.isinf(g) if g.shape == w.shape else False
         return jnp.any(jnp.isnan(w) | overflowed)
 
-    def check() -> jax.Array:
+    def check() -> Array:
         pairs = zip(jax.tree.leaves(weights), jax.tree.leaves(grads), strict=True)
-        return jnp.any(jnp.array([spoilt(w, g) for w, g in pairs]))
+        return jnp.any(jnp.array([is_ruined(w, g) for w, g in pairs]))
 
-    streaks = [x.notfinite_count > 0 for x in find(state, optax.ApplyIfFiniteState)]
-    return jax.lax.cond(jnp.any(jnp.array([~sound, *streaks])), check, lambda: jnp.array(False))
+    # Reading every weight is costly, so it is done only after a bad batch.
+    skipping = [x.notfinite_count > 0 for x in find(state, ApplyIfFiniteState)]
+    return jax.lax.cond(jnp.any(jnp.array([~is_good, *skipping])), check, lambda: jnp.array(False))
 
 
-def without_stale_sums(state: Any) -> Any:
+def clear_accumulators(state: PyTree) -> PyTree:
     """optax empties its accumulators by multiplying by zero, which would keep a NaN for good."""
 
-    def emptied(x: optax.MultiStepsState) -> optax.MultiStepsState:
-        def empty(total: jax.Array) -> jax.Array:
+    def cleared(x: MultiStepsState) -> MultiStepsState:
+        def clear(total: Array) -> Array:
             return jnp.where((x.mini_step == 0) & ~jnp.isfinite(total), 0, total)
 
-        if not find(x.inner_opt_state, optax.ApplyIfFiniteState):
+        if not find(x.inner_opt_state, ApplyIfFiniteState):
             return x
-        return x._replace(acc_grads=jax.tree.map(empty, x.acc_grads))
+        return x._replace(acc_grads=jax.tree.map(clear, x.acc_grads))
 
-    kind = optax.MultiStepsState
-    return replace_each(state, kind, map(emptied, find(state, kind)))
+    return replace_each(state, MultiStepsState, map(cleared, find(state, MultiStepsState)))
 
 
-def statistics_if(sound: jax.Array, old: Model, new: Model) -> Model:
-    """`new`, but with the old statistics after a bad batch. Random streams and counters move on."""
-
-    def keep(old: jax.Array, new: jax.Array) -> jax.Array:
-        return jnp.where(sound, new, old) if is_float(old) else new
-
-    return Model(new.weights, *jax.tree.map(keep, old[1:], new[1:]))
+def statistics_if(is_good: Array, old: T, new: T) -> T:
+    """The new statistics after a good batch, or else the old. Keys and counters always advance."""
+    return jax.tree.map(lambda x, y: jnp.where(is_good, y, x) if is_trainable(x) else y, old, new)

@@ -1,34 +1,39 @@
-"""Stacks an iterator's batches, because a compiled call costs more than a small step."""
+"""Stacks an iterator's small batches, because a compiled call costs more than a small step."""
 
 import math
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.tree_util import PyTreeDef
 
-from sgdx.training.batches import check_integers
+from sgdx._trees import PyTree
+from sgdx.training.arguments import check_integers
 
-# A stack leaves when it is full or late, so that the device never waits long for a slow loader.
+T = TypeVar("T")
+
+# A stack is sent when it is full or this old, so the device never waits long for a slow loader.
 _MOST_BATCHES, _MOST_BYTES, _MOST_SECONDS = 32, 2**21, 0.002
 _RECENT_EXAMPLES = 1024
 _WIDE = (np.dtype(np.int64), np.dtype(np.uint64))
-_ALIGNMENT = 64  # at which XLA's CPU client uses a buffer in place
+_ALIGNMENT = 64  # in bytes; on a CPU, XLA uses a buffer that is aligned so without copying it
 
 
-def as_array(x: Any) -> Any:
-    return x if type(x) is np.ndarray or isinstance(x, jax.Array) else np.asarray(x)
+def as_array(x: object) -> Array | np.ndarray:
+    return x if type(x) is np.ndarray or isinstance(x, Array) else np.asarray(x)
 
 
-def stacks(batches: Iterator[Any]) -> Iterator[tuple[Any, int]]:
-    """(stack, count) for runs of small batches of one shape, and (batch, 0) for the others.
+def stacks(batches: Iterator[PyTree]) -> Iterator[tuple[PyTree, int]]:
+    """`(stack, count)` for consecutive small batches of one shape; `(batch, 0)` for any other.
 
     Arrays on the host are copied either way, because a loader may refill its buffers.
     """
-    form: Any = None
-    stack: list[Any] = []
+    form: tuple[PyTreeDef, object] = jax.tree.structure(None), None
+    stack: list[np.ndarray] = []
     count, room, deadline = 0, 0, 0.0
     for batch in batches:
         leaves, tree = jax.tree.flatten(batch)
@@ -53,33 +58,34 @@ def stacks(batches: Iterator[Any]) -> Iterator[tuple[Any, int]]:
         yield _finished(form[0], stack, count)
 
 
-def stack_trees(trees: Sequence[Any]) -> Any:
-    """In the first tree's structure: two NNX modules of one class may hold unequal initializers."""
+def stack_trees(trees: Sequence[T]) -> T:
+    """The trees, stacked leaf by leaf."""
+    # `jax.tree.map` would refuse two NNX modules of one class that hold unequal initializers.
     columns = zip(*map(jax.tree.leaves, trees), strict=True)
-    stacked = [(jnp if isinstance(xs[0], jax.Array) else np).stack(xs) for xs in columns]
+    stacked = [(jnp if isinstance(xs[0], Array) else np).stack(xs) for xs in columns]
     return jax.tree.unflatten(jax.tree.structure(trees[0]), stacked)
 
 
-def examples_in(batch: Any) -> int:
+def examples_in(batch: PyTree) -> int:
     return next((len(x) for x in jax.tree.leaves(batch) if x.ndim), 1)
 
 
-class Recent:
-    """The last batches of those that `stacks` gave: enough to measure a model's statistics on."""
+class RecentBatches:
+    """The last batches that `stacks` gave: enough of them to measure a model's statistics on."""
 
     def __init__(self) -> None:
-        self._batches: list[tuple[int, Any]] = []
+        self._batches: list[tuple[int, PyTree]] = []
 
-    def add(self, data: Any, count: int) -> None:
+    def add(self, data: PyTree, count: int) -> None:
         batches = [jax.tree.map(lambda x, i=i: x[i], data) for i in range(count)] or [data]
         self._batches += [(examples_in(batch), batch) for batch in batches]
         del self._batches[:-_MOST_BATCHES]
         while sum(size for size, _ in self._batches[1:]) >= _RECENT_EXAMPLES:
             del self._batches[0]
 
-    def stacked(self) -> Any:
-        """Those of the shape that has the most examples, or None if there are none."""
-        by_form: dict[Any, list[Any]] = {}
+    def stacked(self) -> PyTree:
+        """A stack of the batches of one shape, that with the most examples; None if empty."""
+        by_form: dict[object, list[PyTree]] = {}
         for _, batch in self._batches:
             leaves, tree = jax.tree.flatten(batch)
             by_form.setdefault((tree, *((x.shape, x.dtype) for x in leaves)), []).append(batch)
@@ -87,14 +93,14 @@ class Recent:
         return stack_trees(most) if most else None
 
 
-def _finished(tree: Any, stack: list[np.ndarray], count: int) -> tuple[Any, int]:
+def _finished(tree: PyTreeDef, stack: list[np.ndarray], count: int) -> tuple[PyTree, int]:
     for column in stack:
-        if column.itemsize > 4:  # JAX may narrow it, at which the unused places must not overflow
+        if column.itemsize > 4:  # what is left in the unused rows could overflow in 32 bits
             column[count:] = 0
     return _narrowed(tree, stack), count
 
 
-def _room(leaves: list[Any]) -> int:
+def _room(leaves: Sequence[Array | np.ndarray]) -> int:
     """How many such batches a stack has room for."""
     if not all(type(x) is np.ndarray for x in leaves):
         return 1
@@ -116,12 +122,12 @@ def _copy(x: np.ndarray) -> np.ndarray:
     return copy
 
 
-def _narrowed(tree: Any, leaves: list[Any]) -> Any:
-    """The batch, with its integers as wide as JAX holds them."""
+def _narrowed(tree: PyTreeDef, leaves: Sequence[Array | np.ndarray]) -> PyTree:
+    """The batch, with its integers narrowed to JAX's width. Raises if one does not fit."""
     narrow = list(leaves)
-    for place, x in enumerate(leaves):
+    for i, x in enumerate(leaves):
         if x.dtype in _WIDE and x.dtype != (dtype := jax.dtypes.canonicalize_dtype(x.dtype)):
-            narrow[place] = x.astype(dtype)
-            if (narrow[place] != x).any():
-                check_integers("data", tree.unflatten(leaves))
-    return tree.unflatten(narrow)
+            narrow[i] = x.astype(dtype)
+            if (narrow[i] != x).any():
+                check_integers("data", jax.tree.unflatten(tree, leaves))
+    return jax.tree.unflatten(tree, narrow)

@@ -1,34 +1,62 @@
-"""What the loop needs from an optimizer: a step, the weights to evaluate, and its rate."""
+"""What training needs from an optimizer: a step, the weights to evaluate, and its rate."""
 
 import inspect
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax import Array
 
+from sgdx._trees import PyTree
 from sgdx.links.foreign import as_link
 from sgdx.state.format import PlateauState
+from sgdx.training.model import ARGUMENT_ORDER
+
+T = TypeVar("T")
 
 
-class Optimizer(Hashable, Protocol):
+class OptimizerLike(Hashable, Protocol):
     """optax's interface. sgdx's `step` and `eval_params` are used where they exist."""
 
     @property
-    def init(self) -> Callable[..., Any]: ...
+    def init(self) -> Callable[..., PyTree]: ...
 
     @property
     def update(self) -> Callable[..., Any]: ...
 
 
-def find(state: Any, kind: type | tuple[type, ...]) -> list[Any]:
-    """The outermost states of that kind anywhere in `state`."""
+def check_optimizer(optimizer: object, by_rows: bool = False) -> None:
+    if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
+        raise TypeError(
+            f"optimizer must have init and update, as sgdx.adam(1e-3) has; got {optimizer!r:.80}. "
+            f"The {ARGUMENT_ORDER}"
+        )
+    if by_rows and not hasattr(optimizer, "step"):
+        raise TypeError(
+            "tables= needs an optimizer with step(..., rows=): one of sgdx's, or an sgdx.chain"
+        )
+
+
+def check_state(state: PyTree, fresh: PyTree) -> None:
+    """Raise unless a user's state has the structure of a fresh one."""
+    given: object = jax.tree.structure(state)
+    expected = jax.tree.structure(fresh)
+    if given != expected:
+        raise ValueError(
+            "the state does not fit this optimizer and the floating-point leaves of params: "
+            f"it is {given!s:.1000}, and they need {expected!s:.1000}"
+        )
+
+
+def find(state: PyTree, kind: type[T] | tuple[type[T], ...]) -> list[T]:
+    """The states of that class anywhere in `state`, apart from those nested in one another."""
     nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, kind))
     return [node for node in nodes if isinstance(node, kind)]
 
 
-def replace_each(state: Any, kind: type, new: Iterable[Any]) -> Any:
+def replace_each(state: PyTree, kind: type[T], new: Iterable[T]) -> PyTree:
     """`state`, with `new` in place of the states that `find` gives."""
     new = iter(new)
     return jax.tree.map(
@@ -38,21 +66,9 @@ def replace_each(state: Any, kind: type, new: Iterable[Any]) -> Any:
     )
 
 
-def check_optimizer(optimizer: Any, by_rows: bool = False) -> None:
-    if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
-        raise TypeError(
-            f"optimizer must have init and update, as sgdx.adam(1e-3) has; got {optimizer!r:.80}. "
-            "The order of the arguments is loss, params, data, optimizer"
-        )
-    if by_rows and not hasattr(optimizer, "step"):
-        raise TypeError(
-            "tables= needs an optimizer with step(..., rows=): one of sgdx's, or an sgdx.chain"
-        )
-
-
 def take_step(
-    optimizer: Optimizer, grads: Any, state: Any, weights: Any, **extras: Any
-) -> tuple[Any, Any]:
+    optimizer: OptimizerLike, grads: PyTree, state: PyTree, weights: PyTree, **extras: object
+) -> tuple[PyTree, PyTree]:
     """The state and the weights after one update. The optimizer gets the extras that it accepts."""
     if find(state, optax.contrib.ReduceLROnPlateauState):
         raise ValueError(
@@ -65,26 +81,26 @@ def take_step(
     return state, optax.apply_updates(weights, updates)
 
 
-def eval_params(optimizer: Optimizer, state: Any, weights: Any) -> Any:
+def eval_params(optimizer: OptimizerLike, state: PyTree, weights: PyTree) -> PyTree:
     """The weights to predict with. Raises if an optax wrapper hides them."""
     if hasattr(optimizer, "eval_params"):
         return optimizer.eval_params(state, weights)
     return as_link(optimizer).eval_params(state, weights)
 
 
-def held_back(old_state: Any, new_state: Any) -> jax.Array:
-    """Whether there is a plateau rule that saw no metric, as in a step that only accumulates."""
+def plateau_missed_metric(old_state: PyTree, new_state: PyTree) -> Array:
+    """Whether `on_plateau` is in use and a step did not reach it, as when it only accumulated."""
     pairs = list(zip(find(old_state, PlateauState), find(new_state, PlateauState), strict=True))
-    unmoved = [old.observed == new.observed for old, new in pairs]
-    return jnp.all(jnp.array(unmoved, bool)) & bool(pairs)
+    unchanged = [old.observed == new.observed for old, new in pairs]
+    return jnp.all(jnp.array(unchanged, bool)) & bool(pairs)
 
 
-def plateau_modes(first_state: Any) -> list[jax.Array]:
-    """For each plateau rule in a state that has seen nothing, whether its mode is "max"."""
+def plateau_maximises(first_state: PyTree) -> list[Array]:
+    """Whether each `on_plateau` has mode="max", in which case its best value starts at −inf."""
     return [plateau.best < 0 for plateau in find(first_state, PlateauState)]
 
 
-def learning_rate(state: Any) -> dict[str, jax.Array]:
+def learning_rate(state: PyTree) -> dict[str, Array]:
     """The history's entry for the rate, if the state has exactly one."""
     for name in ("last_rate", "learning_rate"):  # sgdx's, and that of optax.inject_hyperparams
         rates = optax.tree.get_all_with_path(state, name, lambda _, x: getattr(x, "ndim", 1) == 0)
@@ -93,7 +109,7 @@ def learning_rate(state: Any) -> dict[str, jax.Array]:
     return {}
 
 
-def _accepted(function: Callable[..., Any], extras: dict[str, Any]) -> dict[str, Any]:
+def _accepted(function: Callable[..., object], extras: dict[str, object]) -> dict[str, object]:
     parameters = inspect.signature(function).parameters
     if any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
         return extras

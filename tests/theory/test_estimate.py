@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from sgdx import theory
-from sgdx.theory import objective
+from sgdx.theory import flat_loss
 
 RNG = np.random.default_rng(0)
 # More than two chunks, and a short one.
@@ -88,13 +88,12 @@ def test_a_sample_of_a_net_with_16_bit_integer_and_static_leaves():
 
 
 def test_compiled_code_neither_holds_the_data_nor_grows_with_it():
-    problem = objective.Objective(squares, ZERO, None, jax.random.key(0))
-    model = objective._Model(problem._loss, group=1)
+    problem = flat_loss.FlatLoss(squares, ZERO, None, jax.random.key(0))
 
     def working_memory(count):
         # Shapes alone are enough to compile only if the data is an argument.
         data = [jax.ShapeDtypeStruct(shape, np.float32) for shape in [(count, 30), (count,)]]
-        lowered = objective._variances.lower(model, problem._held, data, *[ZERO] * 4)
+        lowered = flat_loss._variances.lower(problem._loss, data, *[ZERO] * 4)
         return lowered.compile().memory_analysis().temp_size_in_bytes
 
     assert working_memory(2**24) == working_memory(2**12)

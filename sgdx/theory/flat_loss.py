@@ -1,23 +1,29 @@
-"""A loss over a pytree and a data set, as a function of one flat vector, worked in chunks."""
+"""A loss over a pytree and a data set, as a function of one flat vector of weights."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
 
-from sgdx.training import objective as training
-from sgdx.training.driver import hashable
-from sgdx.training.skeleton import split
+from sgdx._trees import PyTree
+from sgdx.training.loss import Loss, LossAndMetrics, wrap
+from sgdx.training.model import Model
+from sgdx.training.stacking import examples_in
+from sgdx.training.trainer import STATIC
 
-Loss = Callable[..., Any]
+T = TypeVar("T")
 
+# The data go through the loss this many examples at a time, which bounds the memory.
 _CHUNK = 1024
 _PER_EXAMPLE_ELEMENTS = 2**22
-# The test of whether a loss is a mean takes this many examples, and repeats them this often.
+# To test whether the loss is a mean, this many examples are repeated this many times.
 _TEST_EXAMPLES, _TEST_REPEATS = 8, 16
 
 
@@ -31,8 +37,8 @@ class Statistics(NamedTuple):
     product_variance: np.ndarray
 
 
-class Objective:
-    """The mean training loss's derivatives in the weights. Other leaves are held fixed.
+class FlatLoss:
+    """The mean training loss and its derivatives in the weights. Other leaves are held fixed.
 
     Attributes:
         weights: the trained leaves of `params`.
@@ -42,11 +48,9 @@ class Objective:
         evaluations: passes over the data so far.
     """
 
-    def __init__(self, loss: Loss, params: Any, model_state: Any, key: jax.Array) -> None:
-        takes_key = training.check_functions(loss, None, model_state is not None, False)
-        self.weights, fixed, skeleton = split(params)
-        self._loss = training.Objective(hashable(loss), None, takes_key, skeleton)
-        self._held = _Held(fixed, model_state, key)
+    def __init__(self, loss: Loss, params: PyTree, model_state: PyTree, key: Array) -> None:
+        functions, model = wrap(loss, params, model_state)
+        self.weights, self._loss = model.weights, _BatchLoss(functions, model.statistics, key)
         if any(jnp.iscomplexobj(leaf) for leaf in jax.tree.leaves(self.weights)):
             raise TypeError("complex parameters have no real Hessian: split them into two parts")
         pairs, self._tree = jax.tree.flatten_with_path(jax.tree.map(widen, self.weights))
@@ -58,14 +62,14 @@ class Objective:
         self.start = flatten(self._leaves)
         self.group, self.evaluations = 1, 0
 
-    def couples_examples(self, data: Any, rng: np.random.Generator) -> bool:
+    def couples_examples(self, data: PyTree, rng: np.random.Generator) -> bool:
         """Whether examples in a batch affect each other, as under batch norm. Refuses a sum."""
-        rows = rng.permutation(len(jax.tree.leaves(data)[0]))[:_TEST_EXAMPLES]
-        # A little way off, because every example's gradient may be zero at the start.
+        rows = rng.permutation(examples_in(data))[:_TEST_EXAMPLES]
+        # Test a little way from the start, where every example's gradient may be zero.
         point = self.start + (np.abs(self.start) + 0.1) * rng.normal(0, 1e-3, self.start.size)
         batch = jax.tree.map(lambda x: x[rows], data)
         once, repeated, more, single, mismatch = self._run(_gradient_norms, batch, point).tolist()
-        # Under dropout a mean may grow once by chance, but it then settles.
+        # Under dropout a mean's gradient may grow once by chance. A sum's grows both times.
         if repeated > 1.5 * once and more > 2 * repeated:
             raise ValueError(
                 f"loss must be a mean over the batch, but its gradient grew {repeated / once:.3g} "
@@ -74,104 +78,108 @@ class Objective:
             )
         return len(rows) > 1 and np.isfinite(once) and not mismatch <= 0.01 * single
 
-    def derivatives(self, data: Any, point: np.ndarray, direction: np.ndarray) -> list[np.ndarray]:
+    def derivatives(
+        self, data: PyTree, point: np.ndarray, direction: np.ndarray
+    ) -> list[np.ndarray]:
         """The loss, its gradient, and its Hessian times `direction`."""
         self.evaluations += 1
         return list(map(flatten, self._run(_means, data, point, direction)))
 
     def finite_derivatives(
-        self, data: Any, point: np.ndarray, direction: np.ndarray
+        self, data: PyTree, point: np.ndarray, direction: np.ndarray
     ) -> list[np.ndarray]:
         results = self.derivatives(data, point, direction)
         if not all(np.isfinite(result).all() for result in results):
             raise FloatingPointError("the loss, its gradient or its Hessian is not finite")
         return results
 
-    def statistics(self, data: Any, point: np.ndarray, direction: np.ndarray) -> Statistics:
+    def statistics(self, data: PyTree, point: np.ndarray, direction: np.ndarray) -> Statistics:
         loss, gradient, product = self.derivatives(data, point, direction)
         self.evaluations += 1
         variances = self._run(_variances, data, point, direction, gradient, product)
-        # Groups vary less than examples do, and a few of them understate their own variance.
-        count = len(jax.tree.leaves(data)[0])
+        # Scale a group's variance up to one example's, with the correction for a small sample.
+        count = examples_in(data)
         factor = 1 if self.group == 1 else self.group * (count - 1) / (count - self.group)
         return Statistics(loss.item(), gradient, product, *(factor * flatten(v) for v in variances))
 
-    def unflatten(self, vector: np.ndarray) -> Any:
+    def unflatten(self, vector: np.ndarray) -> PyTree:
         pairs = zip(self._slices, self._leaves, strict=True)
         leaves = [vector[at].reshape(x.shape).astype(x.dtype, copy=False) for at, x in pairs]
         return jax.tree.unflatten(self._tree, leaves)
 
-    def _run(self, function: Callable[..., Any], data: Any, *vectors: np.ndarray) -> Any:
-        model = _Model(self._loss, self.group)
+    def _run(self, function: Callable[..., T], data: PyTree, *vectors: np.ndarray) -> T:
+        loss = dataclasses.replace(self._loss, group=self.group)
         # Accelerators multiply float32 matrices in fewer bits by default, which would hide c.
         with jax.default_matmul_precision("highest"):
-            return function(model, self._held, data, *map(self.unflatten, vectors))
+            return function(loss, data, *map(self.unflatten, vectors))
 
 
-class _Held(NamedTuple):
-    """The arrays that are not differentiated."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _BatchLoss:
+    """The loss of one batch. A pytree, so that its arrays are not baked into compiled code."""
 
-    fixed: Any
-    model_state: Any
-    key: jax.Array
+    functions: LossAndMetrics = dataclasses.field(metadata=STATIC)
+    statistics: tuple[PyTree, PyTree]
+    key: Array
+    group: int = dataclasses.field(default=1, metadata=STATIC)
 
+    def value(self, weights: PyTree, batch: PyTree, first: ArrayLike = 0) -> Array:
+        """The key comes from the batch's `first` row, so every pass has the same dropout."""
+        model = Model(weights, *jax.tree.map(widen, self.statistics))
+        key = jax.random.fold_in(self.key, first)
+        return self.functions.train(model, jax.tree.map(widen, batch), key)[0]
 
-class _Model(NamedTuple):
-    """All that is static. Arrays, the data above all, reach compiled code as arguments."""
-
-    loss: training.Objective
-    group: int
-
-    def value(self, held: _Held, weights: Any, batch: Any, place: Any = 0) -> jax.Array:
-        """A batch gets its key from its place in the data, so every pass has the same dropout."""
-        model = training.Model(weights, *jax.tree.map(widen, (held.fixed, held.model_state)))
-        key = jax.random.fold_in(held.key, place)
-        return self.loss.train(model, jax.tree.map(widen, batch), key)[0]
-
-    def derivatives(self, held: _Held, point: Any, direction: Any, batch: Any, place: Any) -> Any:
-        value_and_grad = jax.value_and_grad(lambda weights: self.value(held, weights, batch, place))
+    def derivatives(
+        self, point: PyTree, direction: PyTree, batch: PyTree, first: ArrayLike
+    ) -> tuple[Array, PyTree, PyTree]:
+        value_and_grad = jax.value_and_grad(lambda weights: self.value(weights, batch, first))
         (value, gradient), (_, product) = jax.jvp(value_and_grad, [point], [direction])
         return widen(value), gradient, product
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _means(model: _Model, held: _Held, data: Any, point: Any, direction: Any) -> Any:
-    derivatives = functools.partial(model.derivatives, held, point, direction)
-    return _mean_over_chunks(derivatives, data, _CHUNK if model.group == 1 else model.group)
+@jax.jit
+def _means(loss: _BatchLoss, data: PyTree, point: PyTree, direction: PyTree) -> PyTree:
+    derivatives = functools.partial(loss.derivatives, point, direction)
+    return _mean_over_chunks(derivatives, data, _CHUNK if loss.group == 1 else loss.group)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@jax.jit
 def _variances(
-    model: _Model, held: _Held, data: Any, point: Any, direction: Any, *means: Any
-) -> Any:
-    def of_group(batch: Any, place: Any) -> Any:
-        results = model.derivatives(held, point, direction, batch, place)[1:]
+    loss: _BatchLoss, data: PyTree, point: PyTree, direction: PyTree, *means: PyTree
+) -> PyTree:
+    """The variances of the gradient and of the Hessian's product, around their `means`."""
+
+    def of_group(batch: PyTree, first: ArrayLike) -> PyTree:
+        results = loss.derivatives(point, direction, batch, first)[1:]
         return jax.tree.map(lambda x, mean: (x - mean) ** 2, results, means)
 
-    def of_examples(batch: Any, place: Any) -> Any:
-        each = jax.vmap(of_group, (0, None))(jax.tree.map(lambda x: x[:, None], batch), place)
+    def of_examples(batch: PyTree, first: ArrayLike) -> PyTree:
+        each = jax.vmap(of_group, (0, None))(jax.tree.map(lambda x: x[:, None], batch), first)
         return jax.tree.map(lambda x: x.mean(0), each)
 
-    if model.group > 1:
-        return _mean_over_chunks(of_group, data, model.group)
+    if loss.group > 1:
+        return _mean_over_chunks(of_group, data, loss.group)
     weights = sum(leaf.size for leaf in jax.tree.leaves(point))
     size = min(_CHUNK, max(1, _PER_EXAMPLE_ELEMENTS // weights))
     return _mean_over_chunks(of_examples, data, size)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _gradient_norms(model: _Model, held: _Held, batch: Any, point: Any) -> jax.Array:
-    """Of the batch, two repeats of it, an example, and the batch less its examples' mean."""
+@jax.jit
+def _gradient_norms(loss: _BatchLoss, batch: PyTree, point: PyTree) -> Array:
+    """Five norms: the gradient's on the batch, on it repeated, on it repeated more, and on a
+    typical example; and that of the batch's gradient minus the mean of its examples' gradients.
+    """
 
-    def gradient(batch: Any) -> jax.Array:
-        leaves = jax.tree.leaves(jax.grad(lambda w: model.value(held, w, batch))(point))
+    def gradient(batch: PyTree) -> Array:
+        leaves = jax.tree.leaves(jax.grad(loss.value)(point, batch))
         return jnp.concatenate([leaf.ravel().astype(float) for leaf in leaves])
 
-    def rotated(shift: jax.Array) -> jax.Array:
+    def rotated(shift: Array) -> Array:
         return gradient(jax.tree.map(lambda x: jnp.roll(x, shift, 0), batch))
 
-    # Each order gives the examples other dropout masks, and under one the gradient may be tiny.
-    orders = jax.lax.map(rotated, jnp.arange(len(jax.tree.leaves(batch)[0])))
+    # Under one dropout mask the gradient may be tiny, so take the largest over several orders.
+    orders = jax.lax.map(rotated, jnp.arange(examples_in(batch)))
     once = orders[jnp.argmax(jnp.linalg.norm(orders, axis=1))]
     repeated, more = (
         gradient(jax.tree.map(functools.partial(jnp.repeat, repeats=times, axis=0), batch))
@@ -182,16 +190,16 @@ def _gradient_norms(model: _Model, held: _Held, batch: Any, point: Any) -> jax.A
     return jnp.stack(list(map(jnp.linalg.norm, vectors)))
 
 
-def _mean_over_chunks(batch_mean: Callable[[Any, Any], Any], data: Any, size: int) -> Any:
-    """The mean of `batch_mean(batch, place)` over the data, `size` examples at a time."""
-    count = len(jax.tree.leaves(data)[0])
+def _mean_over_chunks(batch_mean: Callable[[PyTree, ArrayLike], T], data: PyTree, size: int) -> T:
+    """The mean of `batch_mean(batch, first_row)` over the data, `size` examples at a time."""
+    count = examples_in(data)
     chunks, rest = divmod(count, size)
 
-    def share(first: Any, length: int) -> Any:
+    def share(first: Array | int, length: int) -> T:
         batch = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, first, length), data)
         return jax.tree.map(lambda mean: mean * (length / count), batch_mean(batch, first))
 
-    def add(chunk: jax.Array, total: Any) -> Any:
+    def add(chunk: Array, total: T) -> T:
         return jax.tree.map(jnp.add, total, share(chunk * size, size))
 
     if rest:
@@ -201,12 +209,12 @@ def _mean_over_chunks(batch_mean: Callable[[Any, Any], Any], data: Any, size: in
     return jax.lax.fori_loop(0, chunks, add, total) if chunks else total
 
 
-def widen(leaf: Any) -> jax.Array:
+def widen(leaf: ArrayLike) -> Array:
     """The leaf in float32 if it is a narrower float."""
     array = jnp.asarray(leaf)
     narrow = jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize < 4
     return array.astype(jnp.float32) if narrow else array
 
 
-def flatten(tree: Any) -> np.ndarray:
+def flatten(tree: PyTree) -> np.ndarray:
     return np.concatenate([np.asarray(leaf).ravel() for leaf in jax.tree.leaves(tree)])

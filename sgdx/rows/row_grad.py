@@ -1,7 +1,6 @@
-"""Gradients of embedding tables by rows, from an unchanged model."""
+"""`row_grad` and `row_value_and_grad`: which leaves are tables, and their gradients by rows."""
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -11,11 +10,13 @@ import numpy as np
 from jax import Array
 
 from sgdx import _trees
-from sgdx.training.lookups import Lookup, as_rows
-from sgdx.training.table_interpreter import Table, TableInterpreter, zeros_like_output
+from sgdx._frameworks import is_equinox_module
+from sgdx._trees import PyTree
+from sgdx.rows.lookups import Lookup, as_rows
+from sgdx.rows.table_interpreter import Probes, TableInterpreter, TableRef, zeros_like_output
 
 
-def row_grad(loss: Callable[..., Any], tables: Any) -> Callable[..., tuple[Any, Any]]:
+def row_grad(loss: Callable[..., object], tables: PyTree) -> Callable[..., tuple[PyTree, PyTree]]:
     """Like `jax.grad`, but a table's gradient has one row for each id that the loss looks up.
 
     The lookups are found by tracing the loss, as `jax.jit` would. A table whose gradient is dense,
@@ -23,8 +24,8 @@ def row_grad(loss: Callable[..., Any], tables: Any) -> Callable[..., tuple[Any, 
 
     Args:
         loss: `loss(params, *args, **kwargs)`, which returns a scalar.
-        tables: True at the place of each table in `params`, or a function from `params` to such a
-            tree. Places are matched by name, and those left out are dense.
+        tables: a tree like `params` with True at each table, or a function from `params` to such a
+            tree. Leaves are matched by name, and those left out get dense gradients.
 
     Returns:
         A function with the arguments of `loss` that gives `(grads, rows)`, for
@@ -41,15 +42,15 @@ def row_grad(loss: Callable[..., Any], tables: Any) -> Callable[..., tuple[Any, 
     value_and_grad = row_value_and_grad(loss, tables)
 
     @functools.wraps(loss, updated=())
-    def grad(params: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    def grad(params: PyTree, /, *args: object, **kwargs: object) -> tuple[PyTree, PyTree]:
         return value_and_grad(params, *args, **kwargs)[1]
 
     return grad
 
 
 def row_value_and_grad(
-    loss: Callable[..., Any], tables: Any, has_aux: bool = False
-) -> Callable[..., tuple[Any, tuple[Any, Any]]]:
+    loss: Callable[..., object], tables: PyTree, has_aux: bool = False
+) -> Callable[..., tuple[Any, tuple[PyTree, PyTree]]]:
     """`row_grad` that also gives the loss, like `jax.value_and_grad`.
 
     Args:
@@ -70,12 +71,12 @@ def row_value_and_grad(
     """
 
     @functools.wraps(loss, updated=())
-    def value_and_grad(params: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, tuple[Any, Any]]:
+    def value_and_grad(params: PyTree, /, *args: object, **kwargs: object) -> Any:
         leaves, treedef = _trees.flatten(params)
         names = _table_names(tables, params)
         weights = _weights(params)
 
-        def loss_and_aux(weights: dict[int, Array]) -> tuple[Any, Any]:
+        def loss_and_aux(weights: dict[int, Array]) -> object:
             traced = treedef.unflatten([weights.get(i, x) for i, x in enumerate(leaves)])
             output = loss(traced, *args, **kwargs)
             if has_aux and not (isinstance(output, tuple | list) and len(output) == 2):
@@ -89,21 +90,20 @@ def row_value_and_grad(
     return value_and_grad
 
 
-def _weights(params: Any) -> dict[int, Array]:
+def _weights(params: PyTree) -> dict[int, Array]:
     """The leaves to differentiate, by position. In Equinox, a Python float is a setting."""
-    module = getattr(sys.modules.get("equinox"), "Module", ())
 
-    def without_settings(x: Any) -> Any:
-        if not isinstance(x, module):
+    def without_settings(x: object) -> object:
+        if not is_equinox_module(x):
             return x
         return jax.tree.map(lambda leaf: leaf if hasattr(leaf, "dtype") else None, x)
 
-    kept = jax.tree.map(without_settings, params, is_leaf=lambda x: isinstance(x, module))
+    kept = jax.tree.map(without_settings, params, is_leaf=is_equinox_module)
     leaves = enumerate(_trees.flatten(kept)[0])
     return {i: jnp.asarray(x) for i, x in leaves if _trees.is_trainable(x)}
 
 
-def _table_names(tables: Any, params: Any) -> dict[int, str]:
+def _table_names(tables: PyTree, params: PyTree) -> dict[int, str]:
     """The name of each table, by its position among the leaves."""
     mask = _trees.by_path(tables(params) if _trees.is_function(tables) else tables)
     leaves = _trees.by_path(params)
@@ -130,39 +130,42 @@ def _table_names(tables: Any, params: Any) -> dict[int, str]:
         for i, (path, x) in below.items():
             if np.ndim(x) == 0:
                 raise ValueError(f"tables marks {_trees.name(path)}, a scalar, which has no rows")
-            # Flax broadcasts a table of one row, and a dense gradient is as small.
+            # A table of one row stays dense: that is no larger, and Flax never looks it up.
             if len(x) > 1:
                 names[i] = _trees.name(path)
     return names
 
 
 def _differentiate(
-    loss: Callable[[dict[int, Array]], Any], weights: dict[int, Array], names: dict[int, str]
-) -> tuple[tuple[Any, Any], Any, Any]:
-    """(value, aux), each weight's gradient and each table's ids, the last two by position."""
+    loss: Callable[[dict[int, Array]], object], weights: dict[int, Array], names: dict[int, str]
+) -> tuple[tuple[Array, PyTree], dict[int, Array], dict[int, Array]]:
+    """`(value, aux)`, each weight's gradient, and each table's ids. Keys are leaves' positions."""
     jaxpr, output = jax.make_jaxpr(loss, return_shape=True)(weights)
     tables = {i: weights[i] for i in names}
     dense = {i: w for i, w in weights.items() if i not in names}
 
-    def run(dense: dict[int, Array], probes: Any, tripwire: Array) -> tuple[Any, Any]:
-        interpreter = TableInterpreter(tables, names, tripwire)
-        outputs, found = interpreter.run(jaxpr, [dense.get(i, Table(i)) for i in weights], probes)
+    def run(dense: dict[int, Array], probes: Probes, guard: Array) -> tuple[Array, PyTree]:
+        interpreter = TableInterpreter(tables, names, guard)
+        args = [dense.get(i, TableRef(i)) for i in weights]
+        outputs, found = interpreter.run(jaxpr, args, probes)
         value, aux = jax.tree.unflatten(jax.tree.structure(output), map(interpreter.array, outputs))
         return value, (aux, found)
 
-    def is_lookup(x: Any) -> bool:
+    def is_lookup(x: object) -> bool:
         return isinstance(x, Lookup)
 
-    def results() -> Any:
+    def lookup_results() -> Probes:
         _, (_, found) = run(dense, {}, zero)
         return jax.tree.map(lambda lookup: lookup.result, found, is_leaf=is_lookup)
 
     zero = jnp.zeros((), jnp.float32)
     differentiate = jax.value_and_grad(run, argnums=(0, 1, 2), has_aux=True)
-    (value, (aux, found)), (grads, pulled, _) = differentiate(
-        dense, zeros_like_output(results), zero
+    (value, (aux, found)), (grads, probe_grads, _) = differentiate(
+        dense, zeros_like_output(lookup_results), zero
     )
-    lookups = list(zip(jax.tree.leaves(found, is_lookup), jax.tree.leaves(pulled), strict=True))
+    lookups = list(
+        zip(jax.tree.leaves(found, is_lookup), jax.tree.leaves(probe_grads), strict=True)
+    )
     ids = {}
     for i, table in tables.items():
         nothing = jnp.zeros(0, jnp.int32), jnp.zeros((0, *table.shape[1:]), table.dtype)

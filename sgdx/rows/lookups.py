@@ -1,4 +1,4 @@
-"""Which rows a `gather` or a slice reads, and the gradient of its result as a gradient of rows."""
+"""Which rows a `gather` or a slice reads, and how its result's gradient maps back to those rows."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -13,10 +13,10 @@ from jax.extend.core import JaxprEqn, primitives
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Lookup:
-    """A batch of windows read from a table. A scan adds leading axes to the three arrays."""
+    """Slices, or windows, read from a table. Inside a scan, the three arrays gain a first axis."""
 
     result: Array
-    starts: Array  # each window's first corner, along the last axis
+    starts: Array  # along the last axis, the index in the table at which each window starts
     kept: Array  # False for a window whose gradient JAX drops
     table: int = dataclasses.field(metadata={"static": True})
     sizes: tuple[int, ...] = dataclasses.field(metadata={"static": True})
@@ -86,7 +86,7 @@ def as_rows(lookup: Lookup, grad: Array, table: Array) -> tuple[Array, Array]:
     last_axes = range(-len(lookup.window_axes), 0)
     grad = jnp.moveaxis(_replicated(grad), lookup.window_axes, tuple(last_axes))
     grad = grad.reshape(count, *lookup.sizes).astype(table.dtype)
-    if tuple(widths) != row:
+    if tuple(widths) != row:  # a window covers part of a row, so fill the rest with zeros
         gaps = [(0, 0, stride - 1) for stride in (1, 1, *lookup.strides[1:])]
         grad = lax.pad(grad, jnp.zeros((), grad.dtype), gaps)
         blank = jnp.zeros((count, height, *row), grad.dtype)
@@ -98,7 +98,7 @@ def as_rows(lookup: Lookup, grad: Array, table: Array) -> tuple[Array, Array]:
 
 
 def _replicated(x: Array) -> Array:
-    """On an explicit mesh, axes must be whole before they are merged or joined."""
+    """On an explicit mesh, an axis must be unsharded before it is reshaped or concatenated."""
     mesh = jax.sharding.get_abstract_mesh()
     mesh = jax.typeof(x).sharding.mesh if mesh.empty else mesh
     if not mesh.explicit_axes:
