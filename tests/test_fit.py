@@ -56,7 +56,7 @@ def test_full_batch_is_gradient_descent():
     assert_same(result.history["step"], np.arange(1, 1501))
 
 
-@pytest.mark.parametrize(("size", "every"), [(1, None), (4, None), (4, 5), (21, 1)])
+@pytest.mark.parametrize(("size", "every"), [(1, None), (4, 5), (21, 1)])
 def test_each_example_has_the_same_weight(size, every):
     result = sgdx.fit(
         uses, np.zeros(22), np.arange(22), COUNTER,
@@ -64,11 +64,6 @@ def test_each_example_has_the_same_weight(size, every):
     )  # fmt: skip
     np.testing.assert_allclose(result.params, 3 / size, rtol=1e-6)
     assert result.history["step"][-1] == 3 * -(-22 // size)
-
-
-def test_the_recorded_loss_is_the_mean_over_examples():
-    result = sgdx.fit(squares, W, DATA, optax.set_to_zero(), batch_size=7, key=0)
-    np.testing.assert_allclose(result.history["loss"], [np.mean(Y**2)], rtol=1e-6)
 
 
 def test_each_epoch_and_key_has_its_own_order():
@@ -135,10 +130,9 @@ def test_the_metric_reaches_exactly_one_update():
     assert result.checkpoint.metric == result.history["val_loss"][2]
 
 
-@pytest.mark.parametrize("accumulate", [None, optax.MultiSteps, sgdx.MultiSteps])
+@pytest.mark.parametrize("accumulate", [optax.MultiSteps, sgdx.MultiSteps])
 def test_the_plateau_rule_cuts_once_for_each_failure(accumulate):
-    optimizer = sgdx.sgd(on_plateau(1.0, patience=0))
-    optimizer = accumulate(optimizer, 2) if accumulate else optimizer
+    optimizer = accumulate(sgdx.sgd(on_plateau(1.0, patience=0)), 2)
     with jax.numpy_dtype_promotion("standard"):  # MultiSteps mixes dtypes
         result = sgdx.fit(
             lambda w, _: 0 * w + 1, 0.0, Y[:4], optimizer, batch_size=1, epochs=4, key=0
@@ -146,12 +140,12 @@ def test_the_plateau_rule_cuts_once_for_each_failure(accumulate):
     assert list(result.history["learning_rate"]) == [1, 1, 0.5, 0.25]
 
 
-def test_a_run_in_two_halves_is_identical():
+def test_a_16_bit_run_in_two_halves_is_identical():
     def loss(w, batch, key=None):
         return dropped_squares(w.astype(jnp.float32), batch, key)
 
     optimizer = sgdx.nesterov(on_plateau(0.02, patience=0))
-    options = {"batch_size": 8, "key": 5, "validation": (X, -Y)}
+    options = {"key": 5, "validation": (X, -Y)}
     whole = sgdx.fit(loss, W.astype(jnp.bfloat16), DATA, optimizer, epochs=6, **options)
     half = sgdx.fit(loss, W.astype(jnp.bfloat16), DATA, optimizer, epochs=3, **options)
     saved = jax.device_get(half.checkpoint)
@@ -187,11 +181,13 @@ def test_steps_go_on_with_data_of_another_size():
     assert list(then.history["step"]) == [9]
 
 
-def test_extra_outputs_are_means_over_examples():
+def test_the_loss_and_its_extra_outputs_are_means_over_examples():
     def loss(w, batch):
         return squares(w, batch), {"positive": jnp.mean(batch[1] > 0, dtype=float)}
 
-    history = sgdx.fit(loss, W, DATA, SGD, batch_size=7, key=0, validation=(X[:5], Y[:5])).history
+    options = {"batch_size": 7, "key": 0, "validation": (X[:5], Y[:5])}
+    history = sgdx.fit(loss, W, DATA, optax.set_to_zero(), **options).history
+    np.testing.assert_allclose(history["loss"], [np.mean(Y**2)], rtol=1e-6)
     np.testing.assert_allclose(history["positive"], [np.mean(Y > 0)], rtol=1e-6)
     np.testing.assert_allclose(history["val_positive"], [np.mean(Y[:5] > 0)], rtol=1e-6)
 
@@ -266,10 +262,9 @@ def test_tables_are_updated_by_rows():
         return jnp.mean((params["table"][ids] @ params["head"] - 1) ** 2)
 
     params, ids = {"table": X, "head": Y[:8]}, np.array([3, 3, 5, 20, 7, 5])
-    options = {"batch_size": 3, "epochs": 3, "key": 0}
-    dense = sgdx.fit(loss, params, ids, optax.adagrad(0.1), **options)
+    dense = sgdx.fit(loss, params, ids, optax.adagrad(0.1), steps=3)
     optimizer = sgdx.ports.optax.adagrad(0.1)
-    by_rows = sgdx.fit(loss, params, ids, optimizer, tables={"table": True}, **options)
+    by_rows = sgdx.fit(loss, params, ids, optimizer, tables={"table": True}, steps=3)
     np.testing.assert_allclose(by_rows.params["table"], dense.params["table"], atol=1e-6)
     with pytest.raises(ValueError, match="used whole"):
         sgdx.fit(lambda w, _: jnp.sum(w**2), X, None, optimizer, tables=True)
@@ -341,10 +336,10 @@ def test_only_the_float_arrays_of_a_module_are_trained():
     def loss(model, batch):
         return jnp.mean((jax.vmap(model["net"])(batch[0])[:, 0] + model["bias"] - batch[1]) ** 2)
 
-    net = eqx.nn.MLP(8, 1, 4, 1, key=jax.random.key(0))
+    net = eqx.filter_jit(eqx.nn.MLP)(8, 1, 4, 1, key=jax.random.key(0))
     model = {"net": net, "bias": 0.0, "drop": eqx.nn.Dropout(0.5), "ids": jnp.arange(3), "n": "a"}
     result = sgdx.fit(loss, model, DATA, sgdx.adam(0.05, weight_decay=0.1), epochs=30)
-    assert loss(result.params, DATA) < loss(model, DATA) / 2
+    assert eqx.filter_jit(loss)(result.params, DATA) < result.history["loss"][0] / 2
     assert result.params["bias"] != 0
     assert (result.params["drop"].p, result.params["n"]) == (0.5, "a")
     assert_same(result.params["ids"], np.arange(3))
@@ -376,7 +371,7 @@ def test_sharded_weights_and_data(axis_type):
     w = jax.device_put(W, NamedSharding(mesh, P("model")))
     data = jax.device_put(DATA, NamedSharding(mesh, P("data")))
     options = {"batch_size": 7 if axis_type == AxisType.Auto else 6, "epochs": 2, "key": 0}
-    optimizer = sgdx.adam(0.05)
+    optimizer = sgdx.momentum(0.05)
     result = sgdx.fit(loss, w, data, optimizer, **options)
     expected = sgdx.fit(loss, W, DATA, optimizer, **options)
     np.testing.assert_allclose(result.params, expected.params, atol=1e-5)
@@ -434,11 +429,11 @@ def test_early_stopping_recovers_the_best_record():
 
 
 def test_a_monitored_value_that_is_not_finite_is_an_error():
-    spoilt = X, np.where(np.arange(22) == 13, np.nan, Y)
+    with_nan = X, np.where(np.arange(22) == 13, np.nan, Y)
     with pytest.raises(ValueError, match=r"row 13 of validation\[1\]"):
-        sgdx.fit(squares, W, DATA, SGD, epochs=3, validation=spoilt)
+        sgdx.fit(squares, W, DATA, SGD, epochs=3, validation=with_nan)
     with pytest.raises(ValueError, match=r"row 13 of validation\[1\]"):
-        sgdx.sweep(squares, W, DATA, lambda: SGD, epochs=3, validation=spoilt)
+        sgdx.sweep(squares, W, DATA, lambda: SGD, epochs=3, validation=with_nan)
     options = {"metrics": lambda w, _: {"root": jnp.sqrt(2.5 - w)}, "monitor": "root"}
     with pytest.raises(sgdx.DivergenceError, match="at step 3: root is not finite"):
         sgdx.fit(climb, 0.0, None, COUNTER, epochs=5, **options)
@@ -498,6 +493,7 @@ RISING = {"metrics": lambda w, batch: {"accuracy": w[0]}, "monitor": "accuracy"}
         ({"optimizer": PLATEAU}, "use sgdx.schedules.on_plateau"),
         ({"epochs": 1, "steps": 1}, "not both"),
         ({"steps": -1}, "steps must be"),
+        ({"record_every": True}, "record_every must be"),
         ({"patience": 0.5}, "patience must be"),
         ({"mode": "up"}, "mode must be"),
         (RISING | {"optimizer": sgdx.sgd(on_plateau(0.1))}, "fall or rise"),

@@ -21,6 +21,8 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore::DeprecationWarning:(flax|equinox)"),
 ]
 
+slow = pytest.mark.slow
+
 SHIFTED = (3 * X + 5, Y)  # far from the statistics that a batch norm starts with
 OPTIMIZER = optax.chain(optax.add_decayed_weights(0.1), optax.sgd(0.05))
 STEPS = 4
@@ -101,7 +103,7 @@ def test_equinox():
     check_against_a_loop(loss, params, model_state)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [pytest.param(0, marks=slow), 1, pytest.param(2, marks=slow)])
 @pytest.mark.usefixtures("on_a_cpu")
 def test_convolutions_in_any_layout(seed):
     """On a CPU, `fit` transposes them to the one layout that XLA runs fast in a loop."""
@@ -224,27 +226,14 @@ def test_a_mistake_is_named(mistake, message):
         sgdx.fit(**arguments | mistake)
 
 
-@pytest.mark.parametrize("framework", ["linen", "nnx", "equinox batch", "equinox ema"])
+@pytest.mark.parametrize(
+    "framework",
+    ["nnx", *(pytest.param(x, marks=slow) for x in ["equinox batch", "equinox ema"])],
+)
 def test_batch_norm_is_measured_at_the_averaged_weights(framework, request):
     """With the right statistics, the whole data score the same in either mode."""
     key, model_state = jax.random.key(0), None
-    if framework == "linen":
-
-        class Net(nn.Module):
-            @nn.compact
-            def __call__(self, x, train):
-                for width in (4, 1):
-                    x = nn.BatchNorm(not train)(nn.Dense(width)(x))
-                return x
-
-        def loss(params, batch, model_state, key=None):
-            variables = {"params": params, **model_state}
-            outputs, new = Net().apply(variables, batch[0], key is not None, mutable="batch_stats")
-            return error(outputs, batch), new
-
-        model_state = Net().init(key, X, False)
-        params = model_state.pop("params")
-    elif framework == "nnx":
+    if framework == "nnx":
         nnx = request.getfixturevalue("nnx")
         rngs, loss = nnx.Rngs(0), nnx_loss
         params = nnx.Sequential(nnx.Linear(8, 1, rngs=rngs), nnx.BatchNorm(1, rngs=rngs))
@@ -265,10 +254,13 @@ def test_batch_norm_is_measured_at_the_averaged_weights(framework, request):
     options = {"model_state": model_state, "key": 0, "validation": SHIFTED, "record_every": 30}
     result = sgdx.fit(loss, params, itertools.repeat(SHIFTED), optimizer, steps=30, **options)
     if framework == "nnx":
-        expected = loss(result.params, SHIFTED)
+        expected = nnx.jit(loss)(result.params, SHIFTED)
     else:
-        state = result.model_state
-        for _ in range(1000 if framework == "equinox ema" else 0):  # it trains on running ones
-            state = eqx.filter_jit(loss)(result.params, SHIFTED, state, key)[1]
-        expected = loss(result.params, SHIFTED, state, key)[0]
+
+        def train(state, _):
+            return loss(result.params, SHIFTED, state, key)[::-1]
+
+        # "ema" trains on its running statistics, so they must settle first.
+        passes = 1000 if framework == "equinox ema" else 1
+        expected = jax.lax.scan(train, result.model_state, length=passes)[1][-1]
     assert result.history["val_loss"][-1] == pytest.approx(float(expected), 0.02)

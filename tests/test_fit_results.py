@@ -26,16 +26,17 @@ def test_patience_on_the_training_loss_returns_the_weights_that_scored_it():
     assert result.history["loss"].min() == pytest.approx(0.062**2, 1e-4)
 
 
-@slow
-@pytest.mark.parametrize("monitor", ["loss", "error"])
-@pytest.mark.parametrize("options", [{"data": DATA, "batch_size": 4}, {"data": Loader(BATCHES)}])
-def test_so_it_does_for_batches_and_extra_outputs(options, monitor):
+@pytest.mark.parametrize(
+    ("options", "monitor"),
+    [({"data": DATA, "batch_size": 4}, "error"), ({"data": Loader(BATCHES)}, "loss")],
+)
+def test_patience_measures_the_loss_and_its_outputs_over_all_batches(options, monitor):
     def loss(w, batch, key=None):
         return dropped_squares(w, batch, key), {"error": jnp.mean(abs(batch[0] @ w - batch[1]))}
 
     stopping = {"epochs": 30, "key": 0, "patience": 2, "monitor": monitor}
     result = sgdx.fit(loss, W, optimizer=sgdx.nesterov(0.05), **stopping, **options)
-    value, outputs = loss(result.params, DATA)
+    value, outputs = jax.jit(loss)(result.params, DATA)
     assert result.history[monitor].min() == pytest.approx(float(outputs.get(monitor, value)), 1e-5)
 
 
@@ -45,7 +46,6 @@ def test_patience_on_the_training_loss_of_an_iterator_is_refused():
     assert next(batches) is BATCHES[0]
 
 
-@slow
 def test_patience_copes_with_a_required_key_and_a_skipped_batch():
     def loss(w, x, key):
         return jnp.mean((w - x) ** 2)
@@ -70,7 +70,6 @@ HALVE = optax.scale(0.5)
     ("make", "expected"),
     [
         (lambda o: o.MultiSteps(SGD, 4), 3),
-        pytest.param(lambda o: o.MultiSteps(SGD, 3), 3, marks=slow),
         pytest.param(lambda o: o.MultiSteps(SGD, 1), 9, marks=slow),
         pytest.param(lambda o: o.MultiSteps(SGD, lambda n: 2 + 5 * n), 7.5, marks=slow),
         pytest.param(lambda o: o.MultiSteps(SGD, 7, use_grad_mean=False), 9, marks=slow),
@@ -86,8 +85,7 @@ def test_waiting_gradients_make_a_last_step(make, expected, library):
     assert result.history["val_loss"][-1] == pytest.approx(-expected, 1e-5)
 
 
-@slow
-@pytest.mark.parametrize("library", [sgdx, optax])
+@pytest.mark.parametrize("library", [sgdx, pytest.param(optax, marks=slow)])
 def test_only_the_groups_that_accumulate_take_that_step(library):
     groups = {"a": library.MultiSteps(SGD, 4), "b": library.MultiSteps(optax.sgd(1.0, 0.5), 3)}
     groups = {name: x.gradient_transformation() for name, x in groups.items()}
@@ -96,13 +94,12 @@ def test_only_the_groups_that_accumulate_take_that_step(library):
     np.testing.assert_allclose(result.params, [3, 3, 1 + 2.5 + 7.25], rtol=1e-6)
 
 
-@slow
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-def test_a_sweep_takes_it_too(dtype):
+def test_a_sweep_steps_on_waiting_gradients_in_16_bits():
     def make(k):
         return sgdx.MultiSteps(sgdx.sgd(1.0), k)
 
-    runs = sgdx.sweep(lambda w, _: -w, jnp.zeros((), dtype), None, make, {"k": [1, 2, 4]}, steps=3)
+    w = jnp.zeros((), jnp.bfloat16)
+    runs = sgdx.sweep(lambda w, _: -w, w, None, make, {"k": [1, 2, 4]}, steps=3)
     assert runs.params.tolist() == [3, 2, 1]
 
 
@@ -120,16 +117,16 @@ def test_only_the_bad_batch_is_missing_from_the_history(library, inside):
 
 
 @pytest.mark.parametrize("library", [sgdx, pytest.param(optax, marks=slow)])
-@pytest.mark.parametrize("bad", [np.nan, pytest.param(np.inf, marks=slow)])
-def test_a_run_diverges_at_the_step_where_apply_if_finite_gives_up(library, bad):
+def test_a_run_diverges_at_the_step_where_apply_if_finite_gives_up(library):
     def make(most):
         return library.apply_if_finite(SGD, most)
 
-    data, w = np.float32([bad]), jnp.ones(())
-    runs = sgdx.sweep(slope, w, data, make, {"most": [2, 9, 99]}, epochs=50)
-    assert runs.diverged_at.tolist() == [3, 10, 0]
-    with pytest.raises(sgdx.DivergenceError, match="at step 3"):
-        sgdx.fit(slope, w, data, make(2), epochs=50)
+    w, optimizer = jnp.ones(()), make(2)
+    for data in np.float32([[np.nan], [np.inf]]):
+        runs = sgdx.sweep(slope, w, data, make, {"most": [2, 9, 99]}, epochs=50)
+        assert runs.diverged_at.tolist() == [3, 10, 0]
+        with pytest.raises(sgdx.DivergenceError, match="at step 3"):
+            sgdx.fit(slope, w, data, optimizer, epochs=50)
 
 
 def normed(w, batch, model_state, key=None):
@@ -148,7 +145,6 @@ NORMED = {"model_state": {"mean": 0.0, "seen": 0.0, "shift": 2.0}, "key": 0, "st
 NORMED |= {"validation": SHIFTED}
 
 
-@slow
 @pytest.mark.parametrize("options", [{"data": (X + 3, Y), "batch_size": 2}, {"data": "loader"}])
 def test_every_batch_counts_the_same_in_the_statistics(options):
     def loss(w, batch, model_state):

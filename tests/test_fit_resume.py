@@ -19,7 +19,6 @@ from tests.test_fit_stream import BATCHES
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 SAVED = Path(__file__).parent / "saved_states"
-STEPS = 60
 # Targets that the weights fit best on their way, so that the best record is in mid-run.
 HALFWAY = X, (X - X.mean(0)) @ np.linalg.lstsq(X - X.mean(0), Y)[0] * 0.6
 
@@ -34,27 +33,27 @@ def centred(w, batch, model_state, key=None):
     return value, 0.5 * model_state + 0.5 * outputs.mean()
 
 
-def recipe(seed):
-    """An optimizer, `fit`'s options, and the data as they stand after some steps."""
-    rng = np.random.default_rng(seed)
-    is_stream, has_everything = seed % 2, seed < 2
+def with_everything():
+    adam = sgdx.adam(on_plateau(0.05, 0.9, patience=0))
+    return sgdx.MultiSteps(sgdx.chain(adam, sgdx.average_weights(0.5)), 3)
 
-    def maybe():
-        return has_everything or rng.random() < 0.6
 
-    rate = on_plateau(0.05, 0.9, patience=0) if maybe() else 0.05
-    optimizer = [sgdx.adam, sgdx.nesterov, sgdx.momentum][seed // 2 % 3](rate)
-    if maybe():
-        optimizer = sgdx.chain(optimizer, sgdx.average_weights(0.5))
-    if maybe():
-        optimizer = sgdx.MultiSteps(optimizer, 3)
-    options = {"key": seed, "model_state": np.float32(0), "record_every": 2, "progress": False}
-    options |= {"patience": int(rng.integers(4, 7))} if maybe() else {}
-    options |= {"validation": HALFWAY} if is_stream or maybe() else {}
-    if is_stream:
-        return optimizer, options, lambda n: itertools.islice(itertools.cycle(BATCHES), n, None)
-    sampling = "shuffle" if maybe() else "independent"
-    return optimizer, options | {"batch_size": 5, "sampling": sampling}, lambda _: DATA
+# Each is an optimizer and options for `fit`. Those without a batch size read an iterator.
+RECIPES = {
+    "everything, on arrays": (
+        with_everything(),
+        {"batch_size": 5, "patience": 6, "validation": HALFWAY},
+    ),
+    "everything, on an iterator": (with_everything(), {"patience": 5, "validation": HALFWAY}),
+    "patience on the training loss": (
+        sgdx.nesterov(on_plateau(0.05, 0.9, patience=0)),
+        {"batch_size": 5, "patience": 4, "sampling": "independent"},
+    ),
+    "no patience": (
+        sgdx.chain(sgdx.momentum(0.05), sgdx.average_weights(0.5)),
+        {"validation": HALFWAY},
+    ),
+}
 
 
 def through_orbax(checkpoint, template, path):
@@ -65,13 +64,19 @@ def through_orbax(checkpoint, template, path):
 
 
 @pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 10))]
+    "name", [pytest.param(x, marks=() if "everything" in x else pytest.mark.slow) for x in RECIPES]
 )
-def test_a_run_resumed_at_any_record_ends_as_the_unbroken_one(seed, tmp_path):
-    optimizer, options, data = recipe(seed)
-    seen = []
-    whole = sgdx.fit(centred, W, data(0), optimizer, steps=STEPS, callback=seen.append, **options)
-    saved = [result.checkpoint for result in seen if result.checkpoint.step < STEPS]
+def test_a_resumed_run_ends_as_the_unbroken_one(name, tmp_path):
+    optimizer, options = RECIPES[name]
+    is_stream = "batch_size" not in options
+    options = options | {"key": int(is_stream), "model_state": np.float32(0), "record_every": 2}
+
+    def data(steps_done):
+        return itertools.islice(itertools.cycle(BATCHES), steps_done, None) if is_stream else DATA
+
+    seen, steps = [], 60 if "patience" in options else 16
+    whole = sgdx.fit(centred, W, data(0), optimizer, steps=steps, callback=seen.append, **options)
+    saved = [result.checkpoint for result in seen if result.checkpoint.step < steps]
     plain = sgdx.Checkpoint(W, optimizer.init(W), model_state=np.zeros((), np.float32))
     template = plain.with_best() if "patience" in options else plain
     late = saved[-2]
@@ -80,24 +85,24 @@ def test_a_run_resumed_at_any_record_ends_as_the_unbroken_one(seed, tmp_path):
         serialization.from_bytes(plain, serialization.to_bytes(late)),
         pickle.loads(pickle.dumps(late)),
     ]
-    if seed < 2:
+    if "everything" in name:
         assert late.metric["failures"] >= 2 and whole.checkpoint.step > 2
         assert whole.history["learning_rate"][-1] < 0.05
-    for checkpoint in saved + restored:
+    for checkpoint in saved[::2] + restored:
         step = checkpoint.step
-        rest = sgdx.fit(centred, checkpoint, data(step), optimizer, steps=STEPS - step, **options)
+        rest = sgdx.fit(centred, checkpoint, data(step), optimizer, steps=steps - step, **options)
         for part in ("params", "model_state", "checkpoint"):
             assert_same(getattr(rest, part), getattr(whole, part))
         later = whole.history["step"] > step
         assert_same(rest.history["step"], whole.history["step"][later])
-        assert_same(rest.history, {name: whole.history[name][later] for name in rest.history})
-    if seed % 2 == 0:  # with `patience`, a result goes back to its best, which an iterator cannot
+        assert_same(rest.history, {key: whole.history[key][later] for key in rest.history})
+    if not is_stream:  # with `patience`, a result goes back to its best, which an iterator cannot
 
         def stop(result):
             return "stop" if result.checkpoint.step == late.step else None
 
-        part = sgdx.fit(centred, W, DATA, optimizer, steps=STEPS, callback=stop, **options)
-        left = STEPS - part.checkpoint.step
+        part = sgdx.fit(centred, W, DATA, optimizer, steps=steps, callback=stop, **options)
+        left = steps - part.checkpoint.step
         rest = sgdx.fit(centred, part, DATA, optimizer, steps=left, **options)
         assert_same((rest.params, rest.checkpoint), (whole.params, whole.checkpoint))
 

@@ -179,11 +179,12 @@ def test_equinox_with_leaves_that_are_not_weights():
     def tables(model):
         return eqx.tree_at(lambda m: m[0].weight, jax.tree.map(lambda _: False, model), True)
 
-    grads, rows = sgdx.row_grad(loss, tables)(model, IDS[0], how="sum")
+    grads, rows = eqx.filter_jit(sgdx.row_grad(loss, tables))(model, IDS[0], how="sum")
     assert grads[2].p is None
     opt = sgdx.adagrad(0.1)
     found = opt.step(grads, opt.init(model), model, rows=rows)[1]
-    wanted = opt.step(eqx.filter_grad(loss)(model, IDS[0], how="sum"), opt.init(model), model)[1]
+    dense = eqx.filter_jit(eqx.filter_grad(loss))(model, IDS[0], how="sum")
+    wanted = opt.step(dense, opt.init(model), model)[1]
     assert_allclose(found[0].weight, wanted[0].weight, rtol=1e-6)
 
 
@@ -260,7 +261,7 @@ def test_each_shard_of_a_shard_map_gets_its_own_rows():
         grad, mesh=mesh, in_specs=(jax.P(), jax.P("data")), out_specs=jax.P("data")
     )
     chex.assert_trees_all_close(
-        jax.jit(sharded)(PARAMS["table"], IDS), grad(PARAMS["table"], IDS), atol=1e-6
+        jax.jit(sharded)(PARAMS["table"], IDS), jax.jit(grad)(PARAMS["table"], IDS), atol=1e-6
     )
 
 

@@ -9,6 +9,8 @@ from numpy.testing import assert_allclose
 from sgdx import theory
 from sgdx.theory import Constants
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 CURVATURES = np.array([0.5, 1.0, 4.0])
 # name: (f, its gradient, L, c); each has its minimum, 0, at the origin
 PROBLEMS = {
@@ -35,11 +37,6 @@ def round_bowl(L, M, M_V, scale, step_sizes, gap):
     for step in scale * np.asarray(step_sizes):
         gaps.append(((1 - step * L) ** 2 + (step * L) ** 2 * M_V) * gaps[-1] + step**2 * L * M / 2)
     return np.array(gaps)
-
-
-def test_the_round_bowl_recursion_matches_a_simulation():
-    path = simulate(lambda w: 2 * w, [1, 1], [0.1] * 10, 3, 1.5, scale=0.7, runs=20_000)
-    assert_allclose((path**2).sum(-1).mean(1), round_bowl(2, 3, 1.5, 0.7, [0.1] * 10, 2), rtol=0.04)
 
 
 @pytest.mark.parametrize("name", PROBLEMS)

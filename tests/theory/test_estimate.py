@@ -7,6 +7,8 @@ from numpy.testing import assert_allclose
 from sgdx import theory
 from sgdx.theory import flat_loss
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 RNG = np.random.default_rng(0)
 # More than two chunks, and a short one.
 X = (RNG.normal(size=(2500, 30)) * np.geomspace(1, 0.02, 30)).astype(np.float32)
@@ -22,7 +24,7 @@ def variance(gradients):
     return gradients.var(0).sum()
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def found():
     return theory.estimate(squares, ZERO, (X, Y), key=jax.random.key(0))
 

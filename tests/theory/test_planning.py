@@ -6,13 +6,15 @@ from numpy.testing import assert_allclose
 from sgdx import theory
 from sgdx.theory import Constants
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 RNG = np.random.default_rng(0)
 # 200 random problems at once.
 L, SHARE, M, M_V, MU, TARGET = 10 ** RNG.uniform(-2, 0, (6, 200))
 MANY = Constants(10 * L, 10 * L * SHARE, M, 10 * M_V, MU, 1.5 * MU)
 
 
-def test_a_fixed_step_plan_is_certified_and_has_no_step_to_spare():
+def test_a_fixed_step_plan_is_certified_and_has_no_step_too_many():
     step, steps, samples = theory.fixed_step_plan(MANY, 5, TARGET, batch_size=8)
     batch = MANY.batched(8)
     assert (theory.fixed_step_gap(batch, step, 5, steps) <= TARGET).all()
@@ -23,7 +25,7 @@ def test_a_fixed_step_plan_is_certified_and_has_no_step_to_spare():
     assert_allclose(theory.noise_floor(batch, step)[~at_cap], TARGET[~at_cap] / 2)
 
 
-def test_a_diminishing_plan_is_certified_and_has_no_step_to_spare():
+def test_a_diminishing_plan_is_certified_and_has_no_step_too_many():
     schedule, steps, samples = theory.diminishing_plan(MANY, 5, TARGET, batch_size=8)
     batch, beta, gamma = MANY.batched(8), schedule.beta, schedule.gamma
     assert (theory.diminishing_step_gap(batch, beta, gamma, 5, steps) <= TARGET).all()

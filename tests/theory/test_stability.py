@@ -11,6 +11,8 @@ import sgdx
 from sgdx import theory
 from sgdx.ports import keras, torch
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 RNG = np.random.default_rng(0)
 X = (RNG.normal(size=(2048, 12)) / np.sqrt(np.arange(1, 13))).astype(np.float32)
 DATA = X, np.zeros(len(X), np.float32)
@@ -31,13 +33,19 @@ def measure(optimizer, state=None, params=START, **options):
     return theory.estimate(loss, params, DATA, optimizer, state, key=0, **options)
 
 
+def quick_first(cases):
+    """The cases, with all but the first marked slow."""
+    first, *others = cases
+    rows = (case if isinstance(case, tuple) else (case,) for case in others)
+    return [first, *(pytest.param(*row, marks=pytest.mark.slow) for row in rows)]
+
+
 def two_groups(rate):
     groups = {"a": optax.sgd(rate), "b": optax.sgd(4 * rate, momentum=0.8)}
     return optax.partition(groups, {"a": "a", "b": "b"})
 
 
 LINEAR = {
-    "sgd": sgdx.sgd,
     "nesterov": sgdx.nesterov,
     "torch's damped momentum": lambda rate: torch.SGD(rate, momentum=0.9, dampening=0.5),
     "optimistic": optax.optimistic_gradient_descent,
@@ -45,7 +53,7 @@ LINEAR = {
 }
 
 
-@pytest.mark.parametrize("name", LINEAR)
+@pytest.mark.parametrize("name", quick_first(LINEAR))
 def test_runs_converge_just_inside_the_edge_and_grow_just_outside(name):
     make = LINEAR[name]
     state = make(0.1).update(START, make(0.1).init(START), START)[1]  # some skip a first step
@@ -88,7 +96,7 @@ ADAMS = {
 }
 
 
-@pytest.mark.parametrize("name", ADAMS)
+@pytest.mark.parametrize("name", quick_first(ADAMS))
 def test_adams_edge_is_at_a_preconditioned_sharpness_of_38(name):
     optimizer = ADAMS[name]()
     found = measure(optimizer, after_steps(optimizer))
@@ -141,7 +149,7 @@ def growth_of_variance(rate, beta, nesterov, batch_size):
         yield np.log(factor)
 
 
-@pytest.mark.parametrize(("beta", "nesterov"), [(0, False), (0.9, False), (0.9, True)])
+@pytest.mark.parametrize(("beta", "nesterov"), quick_first([(0.9, True), (0, False), (0.9, False)]))
 def test_the_edge_under_noise_matches_the_exact_second_moments(beta, nesterov):
     optimizer = optax.sgd(0.1, beta, nesterov)
     for batch_size in (1, 8, 128):

@@ -9,6 +9,8 @@ import sgdx
 from sgdx import theory
 from sgdx.theory import Constants
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 FLAGS = {"L_converged": True, "c_converged": True, "examples": 9, "sampled": False, "passes": 1}
 
 

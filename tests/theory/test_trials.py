@@ -11,6 +11,8 @@ import sgdx
 from sgdx import theory
 from sgdx.theory import trials
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 X = np.random.default_rng(0).normal(size=(256, 3)).astype(np.float32)
 DATA = X, np.tanh(X @ np.float32([2, -1, 0.5]))
 START = {"in": np.full(3, 0.1, np.float32), "out": np.float32(0.1)}
@@ -54,18 +56,16 @@ def test_an_estimate_and_its_copies_give_one_schedule():
         assert theory.suggest(copy, **BUDGET) == schedule
 
 
-@pytest.mark.usefixtures("quick_compilation")
+def averaged(rate):
+    return sgdx.chain(sgdx.nesterov(rate), sgdx.average_weights(0.8))
+
+
 @pytest.mark.parametrize(
-    "make",
-    [
-        sgdx.nesterov,
-        sgdx.schedule_free_adamw,
-        lambda rate: sgdx.chain(sgdx.adam(rate), sgdx.average_weights(0.8)),
-    ],
+    "make", [averaged, pytest.param(sgdx.schedule_free_adamw, marks=pytest.mark.slow)]
 )
 def test_optimizers_with_weights_of_their_own_to_evaluate_get_a_good_rate(make):
-    schedule = theory.suggest(loss, START, DATA, make, key=0, **BUDGET)
-    result = sgdx.fit(loss, START, DATA, make(schedule), key=0, **BUDGET)
+    schedule = theory.suggest(loss, START, DATA, make, batch_size=None, steps=96)
+    result = sgdx.fit(loss, START, DATA, make(schedule), steps=96)
     assert loss(result.params, DATA) < loss(START, DATA) / 50
 
 
