@@ -13,7 +13,7 @@ from sgdx import _trees
 from sgdx._frameworks import is_equinox_module
 from sgdx._trees import PyTree
 from sgdx.rows.lookups import Lookup, as_rows
-from sgdx.rows.table_interpreter import Probes, TableInterpreter, TableRef, zeros_like_output
+from sgdx.rows.table_interpreter import Found, Probes, TableInterpreter, TableRef, zeros_like_output
 
 
 def row_grad(loss: Callable[..., object], tables: PyTree) -> Callable[..., tuple[PyTree, PyTree]]:
@@ -144,7 +144,9 @@ def _differentiate(
     tables = {i: weights[i] for i in names}
     dense = {i: w for i, w in weights.items() if i not in names}
 
-    def run(dense: dict[int, Array], probes: Probes, guard: Array) -> tuple[Array, PyTree]:
+    def run(
+        dense: dict[int, Array], probes: Probes, guard: Array
+    ) -> tuple[Array, tuple[PyTree, Found]]:
         interpreter = TableInterpreter(tables, names, guard)
         args = [dense.get(i, TableRef(i)) for i in weights]
         outputs, found = interpreter.run(jaxpr, args, probes)

@@ -19,6 +19,7 @@ from sgdx.training.stacking import examples_in
 from sgdx.training.trainer import STATIC
 
 T = TypeVar("T")
+_Derivatives = tuple[Array, PyTree, PyTree]  # the loss, its gradient, and a Hessian-vector product
 
 # The data go through the loss this many examples at a time, which bounds the memory.
 _CHUNK = 1024
@@ -132,14 +133,14 @@ class _BatchLoss:
 
     def derivatives(
         self, point: PyTree, direction: PyTree, batch: PyTree, first: ArrayLike
-    ) -> tuple[Array, PyTree, PyTree]:
+    ) -> _Derivatives:
         value_and_grad = jax.value_and_grad(lambda weights: self.value(weights, batch, first))
         (value, gradient), (_, product) = jax.jvp(value_and_grad, [point], [direction])
         return widen(value), gradient, product
 
 
 @jax.jit
-def _means(loss: _BatchLoss, data: PyTree, point: PyTree, direction: PyTree) -> PyTree:
+def _means(loss: _BatchLoss, data: PyTree, point: PyTree, direction: PyTree) -> _Derivatives:
     derivatives = functools.partial(loss.derivatives, point, direction)
     return _mean_over_chunks(derivatives, data, _CHUNK if loss.group == 1 else loss.group)
 
@@ -147,14 +148,14 @@ def _means(loss: _BatchLoss, data: PyTree, point: PyTree, direction: PyTree) -> 
 @jax.jit
 def _variances(
     loss: _BatchLoss, data: PyTree, point: PyTree, direction: PyTree, *means: PyTree
-) -> PyTree:
+) -> tuple[PyTree, PyTree]:
     """The variances of the gradient and of the Hessian's product, around their `means`."""
 
-    def of_group(batch: PyTree, first: ArrayLike) -> PyTree:
+    def of_group(batch: PyTree, first: ArrayLike) -> tuple[PyTree, PyTree]:
         results = loss.derivatives(point, direction, batch, first)[1:]
         return jax.tree.map(lambda x, mean: (x - mean) ** 2, results, means)
 
-    def of_examples(batch: PyTree, first: ArrayLike) -> PyTree:
+    def of_examples(batch: PyTree, first: ArrayLike) -> tuple[PyTree, PyTree]:
         each = jax.vmap(of_group, (0, None))(jax.tree.map(lambda x: x[:, None], batch), first)
         return jax.tree.map(lambda x: x.mean(0), each)
 
