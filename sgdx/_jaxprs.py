@@ -1,25 +1,29 @@
-"""Which of JAX's primitives are calls, where their bodies are, and how to apply one again.
+"""Helpers for code that reads jaxprs: which equations are calls, and how to rebind or rewrite one.
 
-With `jax_custom_jvp3`, `jax_custom_vjp3`, `jax_remat3` and `jax_scan3`, which JAX means to turn on,
-these calls all become one primitive that holds an object. This module makes both forms look alike,
-so use `name(eqn)` and `params(eqn)` in place of `eqn.primitive.name` and `eqn.params`.
+JAX plans to turn on `jax_custom_jvp3`, `jax_custom_vjp3`, `jax_remat3` and `jax_scan3`. Under them,
+those operations all share one primitive, whose parameter is an object that describes the operation.
+To handle both forms, use `name(eqn)` and `params(eqn)`, not `eqn.primitive.name` and `eqn.params`.
 """
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 from jax.extend import core
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 
-# Calls that have their body's value and its derivative.
+_Jaxpr = TypeVar("_Jaxpr", bound=Jaxpr | ClosedJaxpr)
+_Replace: TypeAlias = Callable[[JaxprEqn], JaxprEqn]
+
+# Calls that compute their body, and are differentiated as their body is.
 PLAIN_CALLS = frozenset({"jit", "closed_call"})
-# Calls that have their body's value. The others have their own rules for derivatives.
+# All calls that compute their body, including those with their own rules for differentiation.
 CALLS = PLAIN_CALLS | {"checkpoint", "custom_jvp_call", "custom_vjp_call"}
 
-# The parameter that holds the object, and the usual name for each class of object or primitive.
+# The parameter in which the shared primitive keeps its object.
 _OBJECT = "_prim"
+# The name that this module gives to each class of object, or to a primitive.
 _NAMES = {
     "CheckpointName": "name",
     "CustomJVPTraced": "custom_jvp_call",
@@ -48,44 +52,47 @@ def body(eqn: JaxprEqn) -> ClosedJaxpr | None:
     given = params(eqn)
     found = given.get("jaxpr", given.get("call_jaxpr")) or given["traced"].jaxpr
     found = found if isinstance(found, ClosedJaxpr) else ClosedJaxpr(found, ())
-    # A custom derivative may have operands that only its rules read.
+    # A call with a custom derivative may have extra operands, which only the derivative reads.
     return found if len(found.in_avals) == len(eqn.invars) else None
 
 
-def bind(eqn: JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
-    """The results of an equation's operation on other operands."""
-    given: Any = eqn.primitive.get_bind_params(eqn.params)
-    # jax 0.8 passes the functions of a call apart from its parameters.
+def bind(eqn: JaxprEqn, operands: Sequence[object]) -> Sequence[jax.Array]:
+    """Apply an equation's operation to other operands, and return its results."""
+    given = eqn.primitive.get_bind_params(eqn.params)
+    # jax 0.8 returns a call's functions separately from its parameters.
     functions, given = given if isinstance(given, tuple) else ((), given)
     with eqn.ctx.manager:
         result = eqn.primitive.bind(*functions, *operands, **given)
     return result if eqn.primitive.multiple_results else [result]
 
 
-def rewrite(value: Any, replace: Callable[[JaxprEqn], JaxprEqn]) -> Any:
-    """A jaxpr with `replace` applied to each equation, in every call, loop and branch too.
+def rewrite(jaxpr: _Jaxpr, replace: _Replace) -> _Jaxpr:
+    """A jaxpr with `replace` applied to each equation, inside calls, loops and branches too.
 
-    A replacement must have the same types and effects. If none differs, the result is `value`
-    itself. `value` may also be any parameter of an equation.
+    A replacement must keep the types and effects. If nothing is replaced, the result is `jaxpr`.
     """
-    if isinstance(value, Jaxpr):
-        eqns = [replace(_rewrite_bodies(eqn, replace)) for eqn in value.eqns]
-        return value if _same(eqns, value.eqns) else value.replace(eqns=eqns)
-    if isinstance(value, ClosedJaxpr):
-        jaxpr = rewrite(value.jaxpr, replace)
-        return value if jaxpr is value.jaxpr else value.replace(jaxpr=jaxpr)
+    if isinstance(jaxpr, Jaxpr):
+        eqns = [replace(_rewrite_bodies(eqn, replace)) for eqn in jaxpr.eqns]
+        return jaxpr if _same(eqns, jaxpr.eqns) else jaxpr.replace(eqns=eqns)
+    inner = rewrite(jaxpr.jaxpr, replace)
+    return jaxpr if inner is jaxpr.jaxpr else jaxpr.replace(jaxpr=inner)
+
+
+def _rewrite_param(value: object, replace: _Replace) -> object:
+    if isinstance(value, Jaxpr | ClosedJaxpr):
+        return rewrite(value, replace)
     if isinstance(value, jax.stages.Traced):
         jaxpr = rewrite(value.jaxpr, replace)
         return value if jaxpr is value.jaxpr else _retrace(value, jaxpr)
     if type(value) is tuple:
-        items = tuple(rewrite(x, replace) for x in value)
+        items = tuple(_rewrite_param(x, replace) for x in value)
         return value if _same(items, value) else items
     return value
 
 
-def _rewrite_bodies(eqn: JaxprEqn, replace: Callable[[JaxprEqn], JaxprEqn]) -> JaxprEqn:
+def _rewrite_bodies(eqn: JaxprEqn, replace: _Replace) -> JaxprEqn:
     old = params(eqn)
-    new = {key: rewrite(value, replace) for key, value in old.items()}
+    new = {key: _rewrite_param(value, replace) for key, value in old.items()}
     if _same([*new.values()], [*old.values()]):
         return eqn
     if _OBJECT not in eqn.params:
@@ -96,10 +103,10 @@ def _rewrite_bodies(eqn: JaxprEqn, replace: Callable[[JaxprEqn], JaxprEqn]) -> J
     return eqn.replace(params=eqn.params | {_OBJECT: operation})
 
 
-def _retrace(traced: Any, jaxpr: ClosedJaxpr) -> jax.stages.Traced:
+def _retrace(traced: jax.stages.Traced, jaxpr: ClosedJaxpr) -> jax.stages.Traced:
     """A traced function with the signature of `traced`, and `jaxpr` as its body."""
 
-    def function(*args: Any) -> Any:
+    def function(*args: object) -> object:
         return traced.out_tree.unflatten(core.jaxpr_as_fun(jaxpr)(*jax.tree.leaves(args)))
 
     return jax.jit(function).trace(*traced.in_avals[0])
