@@ -1,6 +1,7 @@
-"""The native loop beside the same jaxpr through XLA."""
+"""The native CPU loop: that it agrees with XLA, and when it runs."""
 
 import itertools
+import logging
 import os
 import pickle
 import platform
@@ -11,7 +12,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -25,13 +25,13 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import sgdx
 from sgdx import ports
-from sgdx.engine import link
-from sgdx.kernel import compiler, cost, header, support
-from tests.common import RULES, make, normal, through_xla, via_update, wide
+from sgdx.kernel import header
+from sgdx.kernel.cost import native_pays
+from tests.common import RULES, make, normal, via_update, wide
 
 pytestmark = [
     pytest.mark.usefixtures("on_a_cpu"),
-    # Not sgdx's own verdict, so that the tests fail if it turns the loop off where it should run.
+    # sgdx is not asked, so that the tests fail if it turns the loop off where it should run.
     pytest.mark.skipif(
         sys.platform not in ("linux", "darwin")
         or platform.machine() not in ("x86_64", "aarch64", "arm64"),
@@ -39,7 +39,8 @@ pytestmark = [
     ),
 ]
 
-SHAPES = [(), (0,), (1,), (31,), (33,), (3, 0), (7, 5, 3), (2, 64), (257, 259)]
+EDGE_SHAPES = [(), (0,), (1,), (31,), (33,), (3, 0), (7, 5, 3)]
+LONG_SHAPES = [(257, 259), (2, 64)]
 EXTREMES = [0.0, -0.0, np.nan, np.inf, -np.inf, 1e-30, 3e38, -1e25, 65504.0, 6e-8]
 PORTS = [
     lambda **k: ports.torch.NAdam(weight_decay=0.1, **k),
@@ -50,17 +51,54 @@ PORTS = [
 
 
 @pytest.fixture(autouse=True)
-def at_any_size(request, monkeypatch):
-    """The native loop runs even where it would not pay, unless the test is about that choice."""
-    if "pays" not in request.node.name:
-        monkeypatch.setattr(cost, "native_pays", lambda *_: True)
-    link._compiled.cache_clear()
-    yield
-    link._compiled.cache_clear()
+def at_any_size(monkeypatch):
+    """The native loop runs even where XLA would be faster."""
+    monkeypatch.setattr("sgdx.kernel.cost.native_pays", lambda *_: True)
+
+
+def lower(function, *arguments):
+    """The loop or XLA is chosen during lowering. A new `jit` makes that choice afresh."""
+    return jax.jit(lambda *x: function(*x)).lower(*arguments)
+
+
+def count_native_calls(lowered):
+    return lowered.as_text().count("custom_call @sgdx_")
 
 
 def native_calls(function, *arguments):
-    return jax.jit(lambda *x: function(*x)).lower(*arguments).as_text().count("custom_call @sgdx_")
+    return count_native_calls(lower(function, *arguments))
+
+
+def run_and_count(function, *arguments):
+    """The function's result, and how many calls of the native loop it makes."""
+    lowered = lower(function, *arguments)
+    return lowered.compile()(*arguments), count_native_calls(lowered)
+
+
+def run_natively(function, *arguments):
+    result, calls = run_and_count(function, *arguments)
+    assert calls
+    return result
+
+
+def run_in_xla(function, *arguments):
+    with mock.patch.dict(os.environ, SGDX_NATIVE_LOOP="0"):
+        result, calls = run_and_count(function, *arguments)
+    assert not calls
+    return result
+
+
+def first_step(opt):
+    """A function from the gradients and the weights to the weights after one step."""
+    return lambda grads, w: opt.step(grads, opt.init(w), w)[1]
+
+
+def from_function(function, **settings):
+    return sgdx.from_rule(sgdx.Rule(function), 1.0, **settings)
+
+
+def slow_except(quick, cases):
+    return [pytest.param(x, marks=() if x in quick else pytest.mark.slow) for x in cases]
 
 
 def with_extremes(rng, shape, dtype):
@@ -97,12 +135,14 @@ def assert_agree(found, wanted):
     ],
 )
 def test_one_wrong_element_is_a_disagreement(size, dtype, wrong):
-    x = jnp.ones(size, dtype)
+    found, wanted = np.ones((2, size), dtype)
+    found[-1] = wrong
     with pytest.raises(AssertionError):
-        assert_agree(x.at[-1].set(wrong), x)
+        assert_agree(found, wanted)
 
 
-@pytest.mark.parametrize("seed", range(len(RULES) + len(PORTS)))
+# The quick cases have every state precision and type of weight, and both `step` and `update`.
+@pytest.mark.parametrize("seed", slow_except({3, 5, 6, 12}, range(len(RULES) + len(PORTS))))
 def test_it_agrees_with_xla(seed):
     rng = np.random.default_rng(seed)
     precision = ["auto", "32bit", "8bit", "auto", "16bit"][(seed + 1) % 5]
@@ -111,16 +151,19 @@ def test_it_agrees_with_xla(seed):
     else:
         opt = PORTS[seed - len(RULES)](state_precision=precision)
     dtypes = [jnp.bfloat16, [jnp.float32, jnp.float16][seed % 2]]
-    shapes = [SHAPES[-1 - seed % 2], SHAPES[seed % 7], SHAPES[(seed + 3) % 7]]
-    w = [normal(shape, i, dtypes[i % 2]) for i, shape in enumerate(shapes)]
+    shapes = [LONG_SHAPES[seed % 2]]
+    # The first cases take each edge shape twice. For the other rules, one leaf is enough.
+    if seed < len(EDGE_SHAPES):
+        shapes += [EDGE_SHAPES[seed], EDGE_SHAPES[(seed + 3) % len(EDGE_SHAPES)]]
+    w = [np.asarray(rng.standard_normal(x), dtypes[i % 2]) for i, x in enumerate(shapes)]
     grads = [[with_extremes(rng, x.shape, x.dtype) for x in w] for _ in range(2)]
     step = via_update(opt) if seed % 3 == 0 else opt.step
-    start = step(grads[0], opt.init(w), w)
-    found = step(grads[1], *start)
-    assert native_calls(step, grads[1], *start)
-    with through_xla():
-        assert not native_calls(step, grads[1], *start)
-        assert_agree(found, step(grads[1], *start))
+    state = jax.jit(opt.init)(w)
+    lowered = lower(step, grads[0], state, w)
+    assert count_native_calls(lowered)
+    native_step = lowered.compile()
+    start = native_step(grads[0], state, w)
+    assert_agree(native_step(grads[1], *start), run_in_xla(step, grads[1], *start))
 
 
 def every_operation(g, s, lr, b, t):
@@ -136,11 +179,10 @@ def test_a_users_rule_reaches_it(dtype):
     with jax.enable_x64(dtype == "float64"):
         opt = sgdx.from_rule(sgdx.Rule(every_operation, {"a": "signed"}), 0.1, b=0.9)
         w, g = normal(1000, 0, dtype), with_extremes(np.random.default_rng(0), 1000, dtype)
-        found = opt.step(g, opt.init(w), w)
-        # A float64 reaches bfloat16 in one rounding only through XLA.
-        assert bool(native_calls(opt.step, g, opt.init(w), w)) == (dtype == "float32")
-        with through_xla():
-            assert_agree(found, opt.step(g, opt.init(w), w))
+        found, calls = run_and_count(opt.step, g, opt.init(w), w)
+        # The loop cannot round a float64 straight to bfloat16, so XLA does that step.
+        assert bool(calls) == (dtype == "float32")
+        assert_agree(found, run_in_xla(opt.step, g, opt.init(w), w))
 
 
 def test_comparisons_of_extremes_are_as_in_xla():
@@ -156,10 +198,9 @@ def test_comparisons_of_extremes_are_as_in_xla():
     x, y, z = jnp.array([*values], "float32").T
     state, w = opt.init(jnp.zeros_like(x)), jnp.zeros_like(x)
     state = state._replace(moments=state.moments | {"x": x, "y": y, "z": z})
-    assert native_calls(opt.step, w, state, w)
     wanted = {"x": lax.clamp(y, x, z), "y": lax.max(x, y), "z": lax.min(x, y)}
     wanted |= dict.fromkeys("ab", np.nan * x)
-    assert_agree(opt.step(w, state, w)[0].moments, wanted)
+    assert_agree(run_natively(opt.step, w, state, w)[0].moments, wanted)
 
 
 def with_no_operands(g, s, lr):
@@ -196,33 +237,59 @@ def through_a_mutable_array(g, s, lr):
     ],
 )
 def test_what_it_cannot_do_goes_through_xla(function, wanted):
-    opt, g, w = sgdx.from_rule(sgdx.Rule(function), 1.0), normal((3, 3)), jnp.zeros((3, 3))
-    assert not native_calls(opt.step, g, opt.init(w), w)
-    assert_allclose(opt.step(g, opt.init(w), w)[1], wanted(wide(g)), atol=1e-6)
+    g = normal((3, 3))
+    found, calls = run_and_count(first_step(from_function(function)), g, jnp.zeros((3, 3)))
+    assert not calls
+    assert_allclose(found, wanted(wide(g)), atol=1e-6)
 
 
-def test_leaves_of_one_rule_may_need_different_code():
-    opt = sgdx.from_rule(sgdx.Rule(lambda g, s, lr: -lr * g / g.size), 1.0)
-    w = [jnp.zeros(2), jnp.zeros(4), jnp.zeros((1, 2))]
-    found = opt.step(jax.tree.map(jnp.ones_like, w), opt.init(w), w)[1]
-    assert [x.ravel()[0] for x in found] == [-0.5, -0.25, -0.5]
+def test_the_log_names_an_operation_that_it_lacks(caplog):
+    step, w = first_step(from_function(lambda g, s, lr: -lr * jnp.cbrt(g))), jnp.ones(3)
+    with caplog.at_level(logging.INFO, "sgdx"):
+        lower(step, w, w)
+    assert "the native loop lacks cbrt of float32" in caplog.text
 
 
-def test_a_rule_may_close_over_a_traced_value():
+@pytest.mark.parametrize(
+    ("function", "wanted"),
+    [
+        (lambda g, s, lr, a, b: g / g.size, [0.5, 0.25, 0.5]),
+        # The machine code is the same for all three leaves, but not the operands.
+        (lambda g, s, lr, a, b: g * (a if g.ndim == 1 else b), [2, 2, 3]),
+    ],
+)
+def test_a_rule_may_depend_on_the_shape_of_the_leaf(function, wanted):
+    w = [np.zeros(shape, "float32") for shape in (2, 4, (1, 2))]
+    step = first_step(from_function(function, a=2.0, b=3.0))
+    assert [x.ravel()[0] for x in run_natively(step, [x + 1 for x in w], w)] == wanted
+
+
+@pytest.mark.parametrize("way", ["step", "update", "rows"])
+def test_a_rule_may_close_over_a_traced_value(way):
     def outcome(gain):
-        opt = sgdx.from_rule(sgdx.Rule(lambda g, s, lr: -lr * gain * g), 0.5)
-        return opt.step(jnp.ones(3), opt.init(jnp.zeros(3)), jnp.zeros(3))[1].sum()
+        # `update` treats a leaf this large differently from a small one.
+        opt, w = from_function(lambda g, s, lr: -lr * gain * g), jnp.zeros(2**16)
+        if way == "rows":
+            return opt.step(jnp.ones(1), opt.init(w), w, rows=jnp.array([7]))[1][7]
+        step = opt.step if way == "step" else via_update(opt)
+        return step(w + 1, opt.init(w), w)[1][7]
 
-    assert (jax.jit(outcome)(2.0), jax.grad(outcome)(2.0)) == (-3, -1.5)
+    assert jax.jit(jax.value_and_grad(outcome))(2.0) == (-2, -1)
 
 
 def test_small_leaves_share_calls_and_keep_their_own_rates():
-    w = [jnp.zeros(1 + i % 3) for i in range(70)]
-    opt, g = sgdx.sgd([float(i) for i in range(70)]), jax.tree.map(jnp.ones_like, w)
-    assert native_calls(opt.step, g, opt.init(w), w) == 3
-    assert [x[-1] for x in opt.step(g, opt.init(w), w)[1]] == [-i for i in range(70)]
+    w = [np.zeros(1 + i % 3, "float32") for i in range(70)]
+    opt = sgdx.sgd([float(i) for i in range(70)])
+    found, calls = run_and_count(first_step(opt), [x + 1 for x in w], w)
+    assert calls == 3
+    assert [x.tolist()[-1] for x in found] == [-i for i in range(70)]
 
 
+def at_index(tree, index):
+    return jax.tree.map(lambda x: np.asarray(x)[index], tree)
+
+
+@pytest.mark.usefixtures("quick_compilation")
 @pytest.mark.parametrize("with_rows", [False, True])
 def test_nested_vmap_reaches_it(with_rows):
     w = {"a": normal((50, 43), 0, "bfloat16"), "b": normal(5, 1, "bfloat16")}
@@ -238,15 +305,15 @@ def test_nested_vmap_reaches_it(with_rows):
 
     rates, ids = jnp.array([0.1, 0.3]), jnp.array([[1, 49, 1, 7], [0, 2, 3, 4], [3, -1, 50, 8]])
     both = jax.vmap(jax.vmap(outcome, (None, 0)), (0, None))
-    found = both(rates, ids)
-    assert native_calls(both, rates, ids)
+    found, alone = run_natively(both, rates, ids), jax.jit(outcome)
     for i, j in np.ndindex(2, 3):
-        assert_agree(jax.tree.map(lambda x, at=(i, j): x[at], found), outcome(rates[i], ids[j]))
+        assert_agree(at_index(found, (i, j)), alone(rates[i], ids[j]))
 
 
+@pytest.mark.usefixtures("quick_compilation")
 @pytest.mark.parametrize("varying", ["nothing", "rate", "state"])
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_many_short_runs_are_each_as_if_alone(varying, dtype):
+@pytest.mark.parametrize("dtype", slow_except({"bfloat16"}, ["float32", "bfloat16"]))
+def test_short_leaves_under_vmap_are_each_as_if_alone(varying, dtype):
     w = {"a": normal((2, 21, 3), 0, dtype), "b": normal((2, 21), 1, dtype)}
     rates = jnp.linspace(0.1, 0.3, 21)
 
@@ -258,16 +325,14 @@ def test_many_short_runs_are_each_as_if_alone(varying, dtype):
         return via_update(opt)(w, state, w)
 
     both = jax.vmap(jax.vmap(outcome, (0, 0, None)), (0, None, 0))
-    arguments = w, rates, jnp.array([0, 7])
-    assert native_calls(both, *arguments)
-    found = both(*arguments)
-    for at in (0, 0), (1, 20):
-        own, mine = jax.tree.map(lambda x, at=at: x[at], (w, found))
-        assert_agree(mine, outcome(own, rates[at[1]], arguments[2][at[0]]))
+    counts = jnp.array([0, 7])
+    found, alone = run_natively(both, w, rates, counts), jax.jit(outcome)
+    for i, j in (0, 0), (1, 20):
+        assert_agree(at_index(found, (i, j)), alone(at_index(w, (i, j)), rates[j], counts[i]))
 
 
 @pytest.mark.parametrize(
-    ("opt", "shapes", "runs", "pays"),
+    ("opt", "sizes", "batch", "pays"),
     [
         (sgdx.adam(), [8], 0, False),
         (sgdx.adam(), [5000], 0, False),
@@ -280,43 +345,34 @@ def test_many_short_runs_are_each_as_if_alone(varying, dtype):
         (sgdx.momentum(0.1), [2**20], 0, True),
     ],
 )
-def test_it_runs_only_where_it_pays(opt, shapes, runs, pays):
+def test_it_runs_only_where_it_pays(opt, sizes, batch, pays, monkeypatch):
     def step(w):
         return opt.step(w, opt.init(w), w)
 
-    w = [jax.ShapeDtypeStruct((runs, n) if runs else (n,), "float32") for n in shapes]
-    assert bool(native_calls(jax.vmap(step) if runs else step, w)) == pays
+    monkeypatch.setattr("sgdx.kernel.cost.native_pays", native_pays)
+    w = [jax.ShapeDtypeStruct((batch, n) if batch else (n,), "float32") for n in sizes]
+    assert bool(native_calls(jax.vmap(step) if batch else step, w)) == pays
 
 
 def test_an_export_holds_no_native_call():
-    opt, w = sgdx.adam(), normal(40, 0, "bfloat16")
-    exported = jax.export.export(jax.jit(lambda w: opt.step(w, opt.init(w), w)[1]))(w)
+    step, w = first_step(sgdx.adam()), normal(40, 0, "bfloat16")
+    exported = jax.export.export(jax.jit(step))(w, w)
     assert "custom_call" not in exported.mlir_module()
-    assert_agree(exported.call(w), opt.step(w, opt.init(w), w)[1])
+    assert_agree(exported.call(w, w), run_natively(step, w, w))
 
 
 @pytest.mark.parametrize("target", ["cpu", "cuda", "tpu"])
 def test_on_the_host_of_an_accelerator_xla_does_the_work(target):
-    opt, w = sgdx.adam(), normal(40, 0, "bfloat16")
-
-    def step(w):
-        return opt.step(w, opt.init(w), w)[1]
-
+    step, w = first_step(sgdx.adam()), normal(40, 0, "bfloat16")
     if jax.version.__version_info__ < (0, 11):
         on_host = jax.jit(compute_on("device_host")(jax.jit(step)))
     else:
         space = jax.memory.Space.Device
         on_host = jax.jit(compute_on(step, compute_type="device_host", out_memory_spaces=space))
-    text = on_host.trace(w).lower(lowering_platforms=(target,)).as_text()
-    assert ("custom_call @sgdx_" in text) == (target == "cpu")
+    lowered = on_host.trace(w, w).lower(lowering_platforms=(target,))
+    assert bool(count_native_calls(lowered)) == (target == "cpu")
     if target == "cpu":
-        assert_agree(on_host(w), step(w))
-
-
-def step_by(constant):
-    """A step of a rule that has not been compiled before, and how many native calls it makes."""
-    opt, w = sgdx.from_rule(sgdx.Rule(lambda g, s, lr: lr * constant * g), 1.0), jnp.ones(40)
-    return opt.step(w, opt.init(w), w)[1][-1] - 1, native_calls(opt.step, w, opt.init(w), w)
+        assert_agree(on_host(w, w), run_natively(step, w, w))
 
 
 def edited_header(pattern, replacement):
@@ -353,43 +409,48 @@ def test_a_jaxlib_that_changes_the_layout_is_not(pattern, replacement, reason):
     assert reason in header.mismatch(edited_header(pattern, replacement))
 
 
+# Each case has a constant of its own, so that its rules have not been compiled before.
 @pytest.mark.parametrize(
-    ("owner", "name", "value", "reason"),
+    ("name", "value", "reason", "constant"),
     [
-        (platform, "machine", lambda: "riscv64", "riscv64"),
-        (header, "installed", str, "c_api.h"),
-        (compiler, "_MOST_KERNELS", 0, "its limit for one process"),
-        (compiler, "_compiler", mock.Mock(side_effect=OSError("no memory")), "llvmlite.*no memory"),
+        ("platform.machine", lambda: "riscv64", "riscv64", 1010.5),
+        ("sgdx.kernel.header.installed", lambda: "", "c_api.h", 1020.5),
+        ("sgdx.kernel.compiler.MOST_KERNELS", 0, "its limit for one process", 1030.5),
+        (
+            "llvmlite.binding.parse_assembly",
+            mock.Mock(side_effect=OSError("no memory")),
+            "llvmlite.*no memory",
+            1040.5,
+        ),
     ],
 )
-def test_the_user_is_told_once_if_it_cannot_run(owner, name, value, reason, monkeypatch):
-    monkeypatch.setattr(owner, name, value)
-    support.warn_once.cache_clear()
+def test_the_user_is_told_once_if_it_cannot_run(name, value, reason, constant, monkeypatch):
+    def step_by(x):
+        return run_and_count(first_step(from_function(lambda g, s, lr: x * g)), 1.0, 0.0)
+
+    monkeypatch.setattr(name, value)
     with pytest.warns(RuntimeWarning, match=reason) as caught:
-        assert [step_by(1234.5), step_by(1235.5)] == [(1234.5, 0), (1235.5, 0)]
+        assert [step_by(constant), step_by(-constant)] == [(constant, 0), (-constant, 0)]
     assert len(caught) == 1
-    compiler.target.cache_clear()
 
 
-def test_each_of_many_kernels_keeps_its_own_code():
-    assert [step_by(x) for x in (77.0, 78.0, 77.0)] == [(77, 1), (78, 1), (77, 1)]
-
-
-def test_calls_from_several_threads():
+def test_threads_compile_and_run_their_own_kernels_at_once():
     w, cpu = normal(2**18), jax.devices("cpu")[0]
 
-    def train(seed):
-        # Each thread compiles a kernel of its own, and all of them share XLA's pool.
-        opt = sgdx.from_rule(sgdx.Rule(lambda g, s, lr: -lr * seed * g), 2.0**-6)
+    def train(gain):
+        opt = from_function(lambda g, s, lr: -gain / 64 * g)
         with jax.default_device(cpu):
             carry = opt.init(w), w
+            lowered = lower(opt.step, w, *carry)
+            assert count_native_calls(lowered)
+            step = lowered.compile()
             for _ in range(32):
-                carry = opt.step(w, *carry)
+                carry = step(w, *carry)
             return carry[1]
 
     with ThreadPoolExecutor(4) as pool:
-        for seed, found in enumerate(pool.map(train, range(4))):
-            chex.assert_trees_all_close(found, w * (1 - seed / 2), atol=2e-5)
+        for gain, found in enumerate(pool.map(train, range(4))):
+            assert_allclose(found, np.asarray(w) * (1 - gain / 2), atol=2e-5)
 
 
 CACHED = """
@@ -415,7 +476,7 @@ def in_a_new_process(script, *arguments, **variables):
 
 
 def test_the_persistent_cache_serves_another_process(tmp_path):
-    """The second process makes another kernel first, so a name by number would be wrong."""
+    """The second process compiles another kernel first, so numbered names would not match."""
     variables = {
         "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
@@ -433,9 +494,9 @@ print(step(np.ones(2**17, "float32")).tolist() == [0.5] * 2**17, "sgdx" in sys.m
 """
 
 
-def test_an_executable_made_with_the_switch_off_loads_in_another_process(tmp_path):
+def test_an_executable_made_with_the_loop_off_loads_in_another_process(tmp_path, monkeypatch):
+    monkeypatch.setenv("SGDX_NATIVE_LOOP", "0")
     opt, path = sgdx.momentum(0.5), tmp_path / "step"
-    with through_xla():
-        step = jax.jit(lambda w: opt.step(w, opt.init(w), w)[1]).lower(jnp.ones(2**17)).compile()
+    step = lower(lambda w: first_step(opt)(w, w), jnp.ones(2**17)).compile()
     path.write_bytes(pickle.dumps(serialize(step)))
     assert in_a_new_process(LOAD, str(path)) == "True False\n"

@@ -20,7 +20,7 @@ from sgdx._trees import Path, PyTree
 from sgdx.engine import leaf as passes
 from sgdx.engine.leaf import Ending, Leaf, Stage, StageFunction, Stored
 from sgdx.engine.scalars import narrowed
-from sgdx.kernel.plan import LARGE
+from sgdx.kernel.cost import LARGE
 from sgdx.state.rounding import Noise, salts
 
 

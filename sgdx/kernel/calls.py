@@ -1,125 +1,152 @@
-"""A pass as native calls: one for each large leaf, and one for many small leaves."""
+"""Lowers a pass to FFI calls of the native loop: one for each large leaf, one for many small."""
 
 import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
-from sgdx.kernel import compiler, cost, plan
-from sgdx.kernel.portable import Pass, Runs, flat_index
+from sgdx.kernel import compiler, cost, pieces
+from sgdx.kernel.loop import Kernel
+from sgdx.kernel.portable import FIRST_SCALAR, BatchAxes, PassSpec, flat_index
 from sgdx.kernel.program import Body, Op
 
-_LEAVES_A_CALL = 32
+_MOST_LEAVES_PER_CALL = 32
+
+
+class _Target(NamedTuple):
+    """A compiled loop, and the scalars and the arrays of each leaf that it is to read."""
+
+    name: str
+    scalars: tuple[int, ...]
+    arrays: tuple[int, ...]
 
 
 def native_calls(
-    spec: Pass, bodies: Sequence[Body], runs: Runs, operands: Sequence[Array]
+    spec: PassSpec, bodies: Sequence[Body], batch: BatchAxes, operands: Sequence[Array]
 ) -> list[Array] | None:
-    """The results of `through_xla`; None if the kernel lacks an operation that they need."""
-    if cost.joins_runs(spec, bodies, runs):
-        return _as_one_run(spec, bodies, runs, operands)
-    return _run_by_run(spec, bodies, runs, operands)
-
-
-def _as_one_run(
-    spec: Pass, bodies: Sequence[Body], runs: Runs, operands: Sequence[Array]
-) -> list[Array] | None:
-    """Takes a leaf of all the runs as one array, so that short leaves still fill the vectors.
-
-    What differs from run to run, and each element's index within its run, become arrays too.
-    """
+    """The same results as `through_xla` gives; None if some leaf's loop cannot be compiled."""
+    if cost.merges_batch(spec, bodies, batch):
+        bodies, operands = _merge_batch(spec, bodies, batch, operands)
+        batch = BatchAxes()
     when, ids, scalars, leaves = spec.split(operands)
-    first_scalar = spec.first_array - spec.scalars
+    per_leaf = _per_leaf_scalars(bodies, batch, scalars)
+    positions = max((scalars[i].shape[-1] for i in per_leaf), default=0)
+    targets = {}
+    for body in set(bodies):
+        kernel = Kernel(body.program, spec.writes, spec.tables, per_leaf, batch.batched)
+        if (name := compiler.target(kernel)) is None:
+            return None
+        targets[body] = _Target(name, kernel.scalars, kernel.arrays)
+
+    # An empty leaf is in no call, and keeps its arrays.
+    written, sums = {n: [leaf[i] for i in spec.writes] for n, leaf in enumerate(leaves)}, []
+    for target, members in _group_leaves(spec, bodies, targets):
+        work, arrays = [], [leaves[n] for n in members]
+        for i, n in enumerate(members):
+            table_rows = next((leaves[n][k].shape[len(batch.shape)] for k in spec.tables), None)
+            work += pieces.cut(i, spec.positions[n], bodies[n].shape, table_rows)
+        work_list = pieces.work_list(work, math.prod(batch.shape), positions)
+        shared: list[ArrayLike] = [work_list, when, ids, *(scalars[i] for i in target.scalars)]
+        if spec.writes:
+            written.update(zip(members, _call_in_place(spec, target, shared, arrays), strict=True))
+        else:
+            by_piece = jax.ShapeDtypeStruct((*batch.shape, len(work)), bodies[0].dtype)
+            call = jax.ffi.ffi_call(target.name, [by_piece] * spec.num_outputs)
+            sums.append(call(*shared, *(leaf[i] for leaf in arrays for i in target.arrays)))
+    if not spec.writes:
+        return [jnp.concatenate(parts, -1).sum(-1) for parts in zip(*sums, strict=True)]
+    return [x for outputs in written.values() for x in outputs]
+
+
+def _merge_batch(
+    spec: PassSpec, bodies: Sequence[Body], batch: BatchAxes, operands: Sequence[Array]
+) -> tuple[list[Body], list[Array]]:
+    """Bodies and operands that count the batch axes as part of each leaf, to fill the vectors.
+
+    The batched scalars and the elements' indices then vary along a leaf, so they become arrays.
+    """
+    _, _, scalars, leaves = spec.split(operands)
     varying = dict.fromkeys(
         op
         for body in bodies
         for op in body.program.ops
-        if op.name == "index" or (op.name == "scalar" and first_scalar + op.detail in runs.mapped)
+        if op.name == "index"
+        or (op.name == "scalar" and FIRST_SCALAR + op.argument in batch.batched)
     )
 
     def as_array(op: Op, position: int, shape: tuple[int, ...]) -> Array:
         if op.name == "index":
-            return lax.broadcast(flat_index(shape), runs.shape)
-        x = scalars[op.detail]
-        x = x[..., position] if x.ndim > len(runs.shape) else x
-        return lax.broadcast_in_dim(x, runs.shape + shape, range(x.ndim))
+            return lax.broadcast(flat_index(shape), batch.shape)
+        x = scalars[op.argument]
+        x = x[..., position] if x.ndim > len(batch.shape) else x
+        return lax.broadcast_in_dim(x, batch.shape + shape, range(x.ndim))
 
-    joined = [when, ids, *scalars]
+    new_operands = list(operands[: spec.first_array])
     for body, position, arrays in zip(bodies, spec.positions, leaves, strict=True):
-        joined += [*arrays, *(as_array(op, position, body.shape) for op in varying)]
-    places = {op: len(leaves[0]) + i for i, op in enumerate(varying)}
-    wider = {
-        x: dataclasses.replace(x, program=x.program.with_arrays(places), shape=runs.shape + x.shape)
+        new_operands += [*arrays, *(as_array(op, position, body.shape) for op in varying)]
+    added = {op: len(leaves[0]) + i for i, op in enumerate(varying)}
+    merged = {
+        x: dataclasses.replace(x, program=x.program.with_arrays(added), shape=batch.shape + x.shape)
         for x in set(bodies)
     }
-    return _run_by_run(spec, [wider[body] for body in bodies], Runs(), joined)
+    return [merged[body] for body in bodies], new_operands
 
 
-def _run_by_run(
-    spec: Pass, bodies: Sequence[Body], runs: Runs, operands: Sequence[Array]
-) -> list[Array] | None:
-    when, ids, scalars, leaves = spec.split(operands)
-    read = {op.detail for body in set(bodies) for op in body.program.inputs("scalar")}
-    first_scalar, axes = spec.first_array - spec.scalars, len(runs.shape)
-    vectors = frozenset(
-        i for i in read if scalars[i].ndim > (axes if first_scalar + i in runs.mapped else 0)
-    )
-    length = max((scalars[i].shape[-1] for i in vectors), default=0)
-    kernels = {
-        x: plan.Kernel(x.program, spec.writes, spec.tables, vectors, runs.mapped)
-        for x in set(bodies)
-    }
-    targets = {body: compiler.target(kernel) for body, kernel in kernels.items()}
-    if None in targets.values():
-        return None
-    arrays, sums = [list(leaf) for leaf in leaves], []
-    for target, members in _calls([targets[body] for body in bodies], bodies, spec):
-        kernel, pieces = kernels[bodies[members[0]]], []
-        for leaf, i in enumerate(members):
-            table_rows = leaves[i][min(spec.tables)].shape[axes] if spec.tables else None
-            pieces += plan.cut(leaf, spec.positions[i], bodies[i].shape, table_rows)
-        given: list[Any] = [plan.encode(pieces, math.prod(runs.shape), length), when, ids]
-        given += [scalars[i] for i in kernel.scalars]
-        slots = [(i, place) for i in members for place in kernel.arrays]
-        if not spec.writes:
-            each_task = jax.ShapeDtypeStruct((*runs.shape, len(pieces)), bodies[0].dtype)
-            given += [leaves[i][place] for i, place in slots]
-            sums.append(jax.ffi.ffi_call(target, [each_task] * len(spec.outputs))(*given))
-            continue
-        written = [(i, place) for i in members for place in spec.writes]
-        if spec.is_gated or spec.tables:
-            # What the loop leaves unwritten must keep its value.
-            slots += [slot for slot in written if slot not in slots]
-        aliases = {len(given) + n: written.index(x) for n, x in enumerate(slots) if x in written}
-        given += [leaves[i][place] for i, place in slots]
-        types = [jax.typeof(leaves[i][place]) for i, place in written]
-        results = jax.ffi.ffi_call(target, types, input_output_aliases=aliases)(*given)
-        for (i, place), x in zip(written, results, strict=True):
-            arrays[i][place] = x if (i, place) in slots else _for_adding(x)
-    if not spec.writes:
-        return [jnp.concatenate(parts, -1).sum(-1) for parts in zip(*sums, strict=True)]
-    return [leaf[place] for leaf in arrays for place in spec.writes]
+def _per_leaf_scalars(
+    bodies: Sequence[Body], batch: BatchAxes, scalars: Sequence[Array]
+) -> frozenset[int]:
+    """The scalars that are read and have a value per leaf, along an axis after the batch axes."""
+    read = {op.argument for body in set(bodies) for op in body.program.inputs("scalar")}
+    batch_ndim = {i: len(batch.shape) if FIRST_SCALAR + i in batch.batched else 0 for i in read}
+    return frozenset(i for i in read if scalars[i].ndim > batch_ndim[i])
 
 
-def _for_adding(update: Array) -> Array:
-    """jax 0.10 runs a lone addition, as in `apply_updates`, at a third of a fused one's speed."""
+def _group_leaves(
+    spec: PassSpec, bodies: Sequence[Body], targets: dict[Body, _Target]
+) -> Iterator[tuple[_Target, list[int]]]:
+    """The target of each call, and the indices of its leaves."""
+    groups = defaultdict(list)
+    for n, body in enumerate(bodies):
+        # A call of its own can start as soon as the leaf's gradient is ready. A sum has to wait
+        # for every gradient anyway.
+        is_alone = body.size >= cost.LARGE and spec.writes
+        if body.size:
+            groups[targets[body], n if is_alone else None].append(n)
+    for (target, _), members in groups.items():
+        for start in range(0, len(members), _MOST_LEAVES_PER_CALL):
+            yield target, members[start : start + _MOST_LEAVES_PER_CALL]
+
+
+def _call_in_place(
+    spec: PassSpec, target: _Target, shared: Sequence[ArrayLike], leaves: Sequence[Sequence[Array]]
+) -> list[list[Array]]:
+    """Each leaf's written arrays. One that is also an operand aliases that operand's buffer."""
+    inputs = [(n, i) for n in range(len(leaves)) for i in target.arrays]
+    outputs = [(n, i) for n in range(len(leaves)) for i in spec.writes]
+    if spec.is_conditional or spec.tables:
+        # The loop may skip elements, which must keep their values, so every output is aliased.
+        inputs += [x for x in outputs if x not in inputs]
+    aliases = {len(shared) + k: outputs.index(x) for k, x in enumerate(inputs) if x in outputs}
+    types = [jax.typeof(leaves[n][i]) for n, i in outputs]
+    call = jax.ffi.ffi_call(target.name, types, input_output_aliases=aliases)
+    results = call(*shared, *(leaves[n][i] for n, i in inputs))
+    by_leaf: list[list[Array]] = [[] for _ in leaves]
+    for (n, i), x in zip(outputs, results, strict=True):
+        by_leaf[n].append(x if (n, i) in inputs else _force_fusion(x))
+    return by_leaf
+
+
+def _force_fusion(update: Array) -> Array:
+    """Multiply by a 1 that XLA cannot remove, so that the sum in `apply_updates` is a fusion.
+
+    jax 0.10 runs an addition that stands alone at a third of the speed of a fused one.
+    """
     if jax.version.__version_info__[:2] != (0, 10):
         return update
     return update * lax.optimization_barrier(jnp.ones((), update.dtype))
-
-
-def _calls(targets: Sequence[Any], bodies: Sequence[Body], spec: Pass) -> Iterator[tuple[str, Any]]:
-    """The target and the leaves of each call. Empty leaves have none."""
-    groups = defaultdict(list)
-    for i, (target, body) in enumerate(zip(targets, bodies, strict=True)):
-        if size := math.prod(body.shape):
-            # A sum has to wait for every gradient anyway.
-            groups[target, i if size >= plan.LARGE and spec.writes else None].append(i)
-    for (target, _), members in groups.items():
-        for start in range(0, len(members), _LEAVES_A_CALL):
-            yield target, members[start : start + _LEAVES_A_CALL]

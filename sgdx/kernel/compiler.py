@@ -1,4 +1,4 @@
-"""Compiles a kernel for this machine, and registers it with XLA."""
+"""Compiles a native loop for this machine with LLVM, and registers it as an FFI target of XLA."""
 
 import ctypes
 import functools
@@ -11,35 +11,35 @@ import numpy as np
 from llvmlite import binding as llvm
 
 from sgdx.kernel import loop, support
-from sgdx.kernel.instructions import UnknownOperation
-from sgdx.kernel.plan import Kernel
+from sgdx.kernel.instructions import UnsupportedError
 
 # XLA cannot unregister a handler, so machine code is never freed, and its amount needs a limit.
-_MOST_KERNELS = 2048
+MOST_KERNELS = 2048
 _registered: set[str] = set()
 _lock = threading.Lock()
 
 
 @functools.lru_cache(maxsize=256)
-def target(kernel: Kernel) -> str | None:
-    """The name under which XLA can call the kernel; None if XLA has to do the work itself."""
+def target(kernel: loop.Kernel) -> str | None:
+    """The name by which XLA can call the kernel; None if it cannot be compiled."""
     try:
         code = str(loop.module(kernel))
-    except UnknownOperation as error:
+    except UnsupportedError as error:
         logging.getLogger("sgdx").info("A step runs through XLA: the native loop lacks %s", error)
         return None
-    # Named by content, so that the persistent compilation cache finds the same code again.
+    # A hash is the same in every process, which JAX's persistent compilation cache relies on.
     name = f"sgdx_{hashlib.sha256(code.encode()).hexdigest()[:24]}"
+    has_float16 = any(op.dtype == np.float16 for op in kernel.program.ops)
     with _lock:
         if name in _registered:
             return name
-        if len(_registered) >= _MOST_KERNELS:
+        if len(_registered) >= MOST_KERNELS:
             support.warn_once(
-                f"it has compiled {_MOST_KERNELS} different rules, its limit for one process. Give "
-                "a number that varies to from_rule as a setting, and not as a constant in the rule"
+                f"it has compiled {MOST_KERNELS} different rules, its limit for one process. If "
+                "your rules differ only in a constant, pass it to from_rule as a setting instead"
             )
-        elif any(op.dtype == np.float16 for op in kernel.program.ops) and "-f16c" in _features():
-            # LLVM would call helpers that this process may not have.
+        elif has_float16 and "-f16c" in _cpu_features():
+            # LLVM would call conversion routines that may not be linked into this process.
             support.warn_once("this processor has no instructions for float16")
         else:
             _register(name, code)
@@ -48,7 +48,7 @@ def target(kernel: Kernel) -> str | None:
 
 
 @functools.cache
-def _features() -> str:
+def _cpu_features() -> str:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     return llvm.get_host_cpu_features().flatten()
@@ -56,8 +56,8 @@ def _features() -> str:
 
 @functools.cache
 def _compiler() -> tuple[llvm.TargetMachine, llvm.ExecutionEngine]:
-    """Shared by all kernels, since each pair keeps about a megabyte. The engine owns their code."""
-    features = _features()
+    """All kernels share these, which take about a megabyte. The engine holds the machine code."""
+    features = _cpu_features()
     llvm.check_jit_execution()
     machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
         cpu=llvm.get_host_cpu_name(), features=features, opt=2, jit=True
@@ -67,7 +67,7 @@ def _compiler() -> tuple[llvm.TargetMachine, llvm.ExecutionEngine]:
 
 def _register(name: str, code: str) -> None:
     machine, engine = _compiler()
-    # A context keeps every constant that it has seen, so each kernel has one of its own.
+    # An LLVM context never frees its constants, so each kernel gets a temporary one.
     with llvm.create_context() as context, llvm.parse_assembly(code, context) as module:
         module.triple, module.data_layout = llvm.get_process_triple(), str(machine.target_data)
         # The engine has one namespace for all kernels.

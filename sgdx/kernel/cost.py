@@ -1,49 +1,53 @@
-"""Which passes the native loop makes faster. `python -m experiments.benchmark --only small` checks.
+"""Decides whether the native loop or XLA is faster for a pass.
 
-A call to it costs about 200 ns, and XLA can fuse nothing across one: neither the gradient, which
-must then be stored, nor a whole small `scan`, which it otherwise compiles as one function.
+A native call costs about 200 ns, and XLA cannot fuse across it. So the gradient must be stored, and
+a small `scan` is no longer compiled as one function. To check the thresholds, run
+`python -m experiments.benchmark --only small`.
 """
 
 import math
 from collections.abc import Sequence
 
-from sgdx.kernel.plan import LARGE
-from sgdx.kernel.portable import FEW, Pass, Runs
+from sgdx.kernel.portable import TINY, WHEN, BatchAxes, PassSpec
 from sgdx.kernel.program import Body
 
-# From this many elements, wider vectors make up for the call.
-LEAST_ELEMENTS = 1000
+# From this many elements, a leaf gets a call of its own, and avoiding a copy of it pays.
+LARGE = 2**16
+# From this many elements in a pass, the native loop's wider vectors make up for the call.
+_ELEMENTS_FOR_A_CALL = 1000
 # From this many, they also make up for storing a gradient that XLA would have fused.
-_MANY_ELEMENTS = 2**18
-# One call is also faster than this many of XLA's loops, of which it has one for each result.
-_MOST_LOOPS = 24
-# Under `vmap`, a leaf this long fills the vectors by itself.
-_LONG = 512
+_ELEMENTS_FOR_STORING = 2**18
+# XLA runs a loop for each output of each leaf. One call is faster than this many of them.
+_MOST_XLA_LOOPS = 24
+# Under `vmap`, a leaf of this size fills the vectors without help from the batch axes.
+_FILLS_VECTORS = 512
 
 
-def native_pays(spec: Pass, bodies: Sequence[Body], runs: Runs) -> bool:
-    sizes = [math.prod(body.shape) for body in bodies]
-    elements = math.prod(runs.shape) * sum(sizes)
+def native_pays(spec: PassSpec, bodies: Sequence[Body], batch: BatchAxes) -> bool:
+    """Whether the native loop would run this pass faster than XLA."""
+    sizes = [body.size for body in bodies]
+    elements = math.prod(batch.shape) * sum(sizes)
     if not elements:
         return False
-    if spec.tables or len(bodies) * len(spec.outputs) >= _MOST_LOOPS:
+    if spec.tables or len(bodies) * spec.num_outputs >= _MOST_XLA_LOOPS:
         return True
-    # XLA vectorizes along a leaf and not across runs, so it is slow on many tiny leaves.
-    is_tiny = bool(runs.shape) and max(sizes) <= FEW
-    if runs.shape and sum(sizes) <= FEW and not joins_runs(spec, bodies, runs):
+    if batch.shape and sum(sizes) <= TINY and not merges_batch(spec, bodies, batch):
         return False
+    # XLA vectorizes along a leaf and not along batch axes, so it is slow on batches of tiny leaves.
+    is_tiny_batch = bool(batch.shape) and max(sizes) <= TINY
     used = {op.name for body in set(bodies) for op in body.program.ops if not op.is_uniform}
+    # Stochastic rounding hashes each element's index.
     rounds, divides = "index" in used, bool(used & {"sqrt", "div"})
-    if not spec.writes or rounds or (divides and (is_tiny or spec.follows_sum)):
-        return elements >= LEAST_ELEMENTS
+    if not spec.writes or rounds or (divides and (is_tiny_batch or spec.follows_sum)):
+        return elements >= _ELEMENTS_FOR_A_CALL
     if divides:
-        return elements >= _MANY_ELEMENTS
-    # Memory is the limit, so only saving a pass over a large leaf gains anything.
-    return max(sizes) >= LARGE and (len(spec.outputs) > 1 or spec.is_gated)
+        return elements >= _ELEMENTS_FOR_STORING
+    # Such cheap arithmetic is bound by memory. The only gain is to read a large leaf less often.
+    return max(sizes) >= LARGE and (spec.num_outputs > 1 or spec.is_conditional)
 
 
-def joins_runs(spec: Pass, bodies: Sequence[Body], runs: Runs) -> bool:
-    """Whether the loop takes each leaf of all the runs as one array."""
-    is_short = all(math.prod(body.shape) < _LONG for body in bodies)
-    runs_alike = not spec.tables and not runs.skip_separately
-    return bool(runs.shape and spec.writes) and is_short and runs_alike
+def merges_batch(spec: PassSpec, bodies: Sequence[Body], batch: BatchAxes) -> bool:
+    """Whether the native loop should treat a leaf with its batch axes as one long array."""
+    is_short = all(body.size < _FILLS_VECTORS for body in bodies)
+    can_merge = not spec.tables and WHEN not in batch.batched
+    return bool(batch.shape and spec.writes) and is_short and can_merge

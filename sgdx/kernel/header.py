@@ -1,7 +1,8 @@
-"""Checks that jaxlib's C header lays out XLA's structs as the native loop expects.
+"""Checks that the installed jaxlib lays out XLA's FFI structs as the native loop expects.
 
-The header promises to move fields only in a major version, but 0.2 removed one and 0.3 inserted
-another, in structs that the loop does not use. So this checks fields, not the minor version.
+XLA promises to move fields only in a major version of its FFI. Yet 0.2 removed a field and 0.3
+inserted one, in structs that the loop does not use. So the minor version proves nothing, and this
+module computes the offsets of the fields from the C header that jaxlib ships.
 """
 
 import functools
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import jax
 
-# The offset in bytes of each field that the loop reads or writes. Structs' names lack `XLA_FFI_`.
+# The offset in bytes of each field that the loop uses. The prefix `XLA_FFI_` is left out.
 OFFSETS = {
     "CallFrame.extension_start": 8,
     "CallFrame.api": 16,
@@ -47,12 +48,13 @@ def installed() -> str:
 
 
 def version(text: str) -> tuple[int, ...]:
+    """The major and minor version of the FFI that a header describes."""
     return tuple(map(int, re.findall(r"^#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", text, re.M)))
 
 
 @functools.cache
 def mismatch(text: str) -> str | None:
-    """Why the native loop cannot trust a jaxlib with this header; None if it can."""
+    """Why the native loop cannot run on a jaxlib with this header; None if it can."""
     numbers = version(text)
     if len(numbers) != 2:
         return "this jaxlib has no xla/ffi/api/c_api.h that gives the version of XLA's FFI"
@@ -62,15 +64,15 @@ def mismatch(text: str) -> str | None:
     changed = [field for field, offset in OFFSETS.items() if found.get(field) != offset]
     if not re.search(rf"\bXLA_FFI_Extension_Metadata = {METADATA_QUERY}\b", text):
         changed.append("Extension_Metadata")
-    return f"this jaxlib has changed XLA_FFI_{changed[0]}" if changed else None
+    return f"this jaxlib has changed XLA_FFI_{changed[0]} in XLA's FFI" if changed else None
 
 
 def _offsets(text: str) -> dict[str, int]:
-    """The offset of each struct's fields on a 64-bit machine, as far as their types are known."""
+    """The offset of each struct's fields on a 64-bit machine, up to the first of unknown size."""
     text = re.sub(r"//.*|/\*[\s\S]*?\*/", "", text)
     text = re.sub(r"_XLA_FFI_API_STRUCT_FIELD\((\w+)\)", r"void* \1", text).replace("XLA_FFI_", "")
-    small = re.findall(r"typedef (?:enum \{[^}]*\}|uint32_t) (\w+);", text)
-    sizes, offsets = _SIZES | dict.fromkeys(small, 4), dict[str, int]()
+    four_byte_types = re.findall(r"typedef (?:enum \{[^}]*\}|uint32_t) (\w+);", text)
+    sizes, offsets = _SIZES | dict.fromkeys(four_byte_types, 4), dict[str, int]()
     for struct, fields in re.findall(r"struct (\w+) \{([^}]*)\}", text):
         end = 0
         for field in fields.split(";")[:-1]:
@@ -80,11 +82,12 @@ def _offsets(text: str) -> dict[str, int]:
             kind, is_pointer, name = match.groups()
             start = end + -end % min(size, 8)
             offsets[f"{struct}.{name}"], end = start, start + size
+            # A struct that is held by value brings its own fields along.
             for inner, offset in [] if is_pointer else list(offsets.items()):
                 if inner.startswith(f"{kind}."):
                     offsets[f"{struct}.{name}{inner.removeprefix(kind)}"] = start + offset
         else:
-            # Only a struct that starts with a whole word is sure to be aligned as one.
+            # Record its size only if it starts with 8 bytes, since then its alignment is sure.
             if fields.split()[:1] in (["size_t"], ["int64_t"]):
                 sizes[struct] = end + -end % 8
     return offsets

@@ -1,117 +1,142 @@
-"""JAX's elementwise primitives as LLVM instructions, on one element or a vector of them."""
+"""Emits a program's ops as LLVM instructions, on one element or on a vector of them."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import jax.numpy as jnp
 import numpy as np
 from llvmlite import ir
 
+from sgdx.kernel.builder import INT32, Builder
 from sgdx.kernel.program import Op
 
-BFLOAT16, FLOAT16, FLOAT32, UINT16, UINT32 = map(np.dtype, (jnp.bfloat16, "f2", "f4", "u2", "u4"))
-# In a register these are the high half of 32 bits, so a bfloat16 is its own float32.
-HIGH_HALVES = (BFLOAT16, UINT16)
+BFLOAT16, FLOAT16, FLOAT32 = map(np.dtype, (jnp.bfloat16, "float16", "float32"))
+INT16, UINT16, UINT32 = map(np.dtype, ("int16", "uint16", "uint32"))
+# In registers these types fill the high half of 32 bits, so a bfloat16 has its float32's bits.
+_HIGH_HALVES = (BFLOAT16, UINT16)
 _FLOATS = {FLOAT16: ir.HalfType(), FLOAT32: ir.FloatType(), np.dtype("f8"): ir.DoubleType()}
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _INTRINSICS = {"sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "abs": "fabs"}
 _SHIFTS = {"shift_left": "shl", "shift_right_logical": "lshr", "shift_right_arithmetic": "ashr"}
 _BITWISE = {"and": "and_", "or": "or_", "xor": "xor", "not": "not_"}
-# The C library has no vector forms, so these serve uniform values only.
-LIBM = ("pow", "exp", "exp2", "expm1", "log", "log1p", "sin", "cos", "tanh")
+# These come from the C library, which has no vector forms, so they serve only uniform values.
+_LIBM = ("pow", "exp", "exp2", "expm1", "log", "log1p", "sin", "cos", "tanh")
 
 
-class UnknownOperation(Exception):
-    """The kernel cannot do this, so XLA will."""
+class UnsupportedError(Exception):
+    """The native loop lacks the operation or type in the message, so XLA will run the pass."""
 
 
-def llvm_type(dtype: Any, lanes: int = 1) -> ir.Type:
+def llvm_type(dtype: np.dtype, lanes: int = 1) -> ir.Type:
+    """The type of `lanes` elements in registers."""
     if dtype in _FLOATS:
         element = _FLOATS[dtype]
-    elif dtype in HIGH_HALVES:
-        element = ir.IntType(32)
-    elif isinstance(dtype, np.dtype) and dtype.kind in "iub":
-        element = ir.IntType(1 if dtype.kind == "b" else 8 * dtype.itemsize)
+    elif dtype in _HIGH_HALVES or (isinstance(dtype, np.dtype) and dtype.kind in "iub"):
+        element = ir.IntType(_register_bits(dtype))
     else:
-        raise UnknownOperation(dtype)
+        raise UnsupportedError(f"the type {dtype}")
     return element if lanes == 1 else ir.VectorType(element, lanes)
 
 
+def _register_bits(dtype: np.dtype) -> int:
+    return 1 if dtype.kind == "b" else 32 if dtype in _HIGH_HALVES else 8 * dtype.itemsize
+
+
 @functools.cache
-def vector(width: int, values: tuple[int, ...]) -> ir.Constant:
+def vector(bits: int, values: tuple[int, ...] | range) -> ir.Constant:
     """A constant vector of integers. Cached, since llvmlite is slow to make and print one."""
-    return ir.VectorType(ir.IntType(width), len(values))(list(values))
-
-
-def external(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
-    """Call an intrinsic, or a function of the C library."""
-    signature = ir.FunctionType(result, [x.type for x in arguments])
-    function = builder.module.globals.get(name) or ir.Function(builder.module, signature, name)
-    return builder.call(function, arguments)
+    return ir.VectorType(ir.IntType(bits), len(values))(list(values))
 
 
 class Instructions:
-    """Emits ops on values of `lanes` elements, with XLA's results for NaN and infinity."""
+    """Emits ops on values of `lanes` elements, with XLA's results for NaN and infinity.
 
-    def __init__(self, builder: ir.IRBuilder, lanes: int) -> None:
+    `order` says which element each lane holds. If all of `array_dtypes` are bfloat16 or uint16, the
+    even elements come first and then the odd ones. A load can then separate each pair of elements
+    with a shift and a mask, which is cheaper than a shuffle.
+    """
+
+    def __init__(self, builder: Builder, lanes: int, array_dtypes: Iterable[np.dtype] = ()) -> None:
         self.builder, self.lanes = builder, lanes
+        self._in_pairs = lanes > 1 and all(dtype in _HIGH_HALVES for dtype in array_dtypes)
+        self.order = (*range(0, lanes, 2), *range(1, lanes, 2)) if self._in_pairs else range(lanes)
         self._splats: dict[ir.Value, ir.Value] = {}
 
     def splat(self, x: ir.Value) -> ir.Value:
+        """`x` in every lane, unless it is a vector already."""
         if self.lanes == 1 or isinstance(x.type, ir.VectorType):
             return x
         if x not in self._splats:
             b, zeros = self.builder, vector(32, (0,) * self.lanes)
-            single = b.insert_element(ir.VectorType(x.type, 1)(None), x, ir.IntType(32)(0))
+            single = b.insert_element(ir.VectorType(x.type, 1)(None), x, INT32(0))
             self._splats[x] = b.shuffle_vector(single, single, zeros)
         return self._splats[x]
 
-    def constant(self, value: Any, dtype: np.dtype) -> ir.Value:
-        kind, bits = (
-            llvm_type(dtype, self.lanes),
-            int(np.array(value, dtype).view(f"u{dtype.itemsize}")),
-        )
-        width = 1 if dtype.kind == "b" else 32 if dtype in HIGH_HALVES else 8 * dtype.itemsize
-        bits <<= 16 * (dtype in HIGH_HALVES)
+    def load(self, address: ir.Value, dtype: np.dtype) -> ir.Value:
+        b, half = self.builder, self.lanes // 2
+        if dtype not in _HIGH_HALVES:
+            return b.read(address, llvm_type(dtype, self.lanes))
+        if not self._in_pairs:
+            stored = b.read(address, llvm_type(INT16, self.lanes))
+            return b.shl(b.zext(stored, llvm_type(UINT32, self.lanes)), self._uint32(16))
+        pairs = b.read(address, llvm_type(UINT32, half))
+        even = b.shl(pairs, vector(32, (16,) * half))
+        odd = b.and_(pairs, vector(32, (0xFFFF0000,) * half))
+        return b.shuffle_vector(even, odd, vector(32, range(self.lanes)))
+
+    def store(self, address: ir.Value, x: ir.Value, dtype: np.dtype) -> None:
+        b, half = self.builder, self.lanes // 2
+        if self._in_pairs:
+            even, odd = (b.shuffle_vector(x, x, vector(32, range(i, i + half))) for i in (0, half))
+            x = b.or_(b.lshr(even, vector(32, (16,) * half)), odd)
+        elif dtype in _HIGH_HALVES:
+            x = b.trunc(b.lshr(x, self._uint32(16)), llvm_type(INT16, self.lanes))
+        b.write(address, x)
+
+    def _constant(self, value: float | np.generic, dtype: np.dtype) -> ir.Value:
+        kind, width = llvm_type(dtype, self.lanes), _register_bits(dtype)
+        bits = int(np.array(value, dtype).view(f"u{dtype.itemsize}"))
+        bits = bits << 16 if dtype in _HIGH_HALVES else bits
         integer = vector(width, (bits,) * self.lanes) if self.lanes > 1 else ir.IntType(width)(bits)
         return self.builder.bitcast(integer, kind)
 
-    def emit(self, op: Op, sources: Sequence[Op], values: Sequence[ir.Value]) -> ir.Value:
-        """The value of `op`, given the ops of its operands and their values."""
+    def _uint32(self, value: int) -> ir.Value:
+        return self._constant(value, UINT32)
+
+    def emit(self, op: Op, ops: Sequence[Op], known: Mapping[int, ir.Value]) -> ir.Value:
+        """The value of `op`, given the program's ops and the values of the earlier ones."""
         if op.name == "constant":
-            return self.constant(np.frombuffer(op.detail, op.dtype)[0], op.dtype)
-        if not sources:
-            raise UnknownOperation(op)
-        b, values = self.builder, [self.splat(x) for x in values]
-        dtype = sources[-1].dtype
+            return self._constant(np.frombuffer(op.value, op.dtype)[0], op.dtype)
+        if not op.operands:
+            raise UnsupportedError(op.name)
+        b, sources = self.builder, [ops[i] for i in op.operands]
+        values, dtype = [self.splat(known[i]) for i in op.operands], sources[-1].dtype
         if op.name == "convert_element_type":
             return self._convert(values[0], dtype, op.dtype)
-        is_alike = (dtype in HIGH_HALVES) == (op.dtype in HIGH_HALVES)
-        if op.name == "bitcast_convert_type" and dtype.itemsize == op.dtype.itemsize and is_alike:
-            return b.bitcast(values[0], llvm_type(op.dtype, self.lanes))
         if op.name == "select_n" and sources[0].dtype == bool and len(values) == 3:
             return b.select(values[0], values[2], values[1])
-        if any(x.dtype != dtype for x in sources) or op.dtype not in (dtype, bool):
-            raise UnknownOperation(op)
-        if dtype in _FLOATS and dtype != FLOAT16:
-            return self._on_floats(op, dtype, *values)
-        if dtype.kind in "iub" and dtype not in HIGH_HALVES:
-            return self._on_integers(op, sources[-1], *values)
-        raise UnknownOperation(op)
+        is_alike = (dtype in _HIGH_HALVES) == (op.dtype in _HIGH_HALVES)
+        if op.name == "bitcast_convert_type" and dtype.itemsize == op.dtype.itemsize and is_alike:
+            return b.bitcast(values[0], llvm_type(op.dtype, self.lanes))
+        if all(x.dtype == dtype for x in sources) and op.dtype in (dtype, bool):
+            if dtype in _FLOATS and dtype != FLOAT16:
+                return self._on_floats(op, dtype, *values)
+            if dtype.kind in "iub" and dtype not in _HIGH_HALVES:
+                return self._on_integers(op, sources[-1], *values)
+        raise UnsupportedError(f"{op.name} of {dtype}")
 
     def _on_floats(self, op: Op, dtype: np.dtype, *values: ir.Value) -> ir.Value:
         b, name, x = self.builder, op.name, values[0]
 
         def number(value: float) -> ir.Value:
-            return self.constant(value, dtype)
+            return self._constant(value, dtype)
 
         def intrinsic(name: str) -> ir.Value:
-            vector = f"v{self.lanes}" if self.lanes > 1 else ""
-            return external(b, f"llvm.{name}.{vector}f{8 * dtype.itemsize}", x.type, x)
+            lanes = f"v{self.lanes}" if self.lanes > 1 else ""
+            return b.call_external(f"llvm.{name}.{lanes}f{8 * dtype.itemsize}", x.type, x)
 
         def pick(test: str, first: ir.Value, second: ir.Value) -> ir.Value:
-            """`first` if it passes the test against `second`, and NaN if either is NaN."""
+            """`first if first <test> second else second`, but NaN if either is NaN."""
             chosen = b.select(b.fcmp_ordered(test, first, second), first, second)
             return b.select(b.fcmp_unordered("uno", first, first), first, chosen)
 
@@ -122,12 +147,13 @@ class Instructions:
             return compare(_COMPARISONS[name], *values)
         if name in _INTRINSICS:
             return intrinsic(_INTRINSICS[name])
-        if name in LIBM and op.is_uniform:
-            return external(b, name + "f" * (dtype == FLOAT32), x.type, *values)
+        if name in _LIBM and op.is_uniform:
+            return b.call_external(name + "f" * (dtype == FLOAT32), x.type, *values)
         if name in ("max", "min"):
             return pick(">" if name == "max" else "<", *values)
         if name in ("integer_pow", "square"):
-            power, product = 2 if name == "square" else op.detail, number(1)
+            # By squaring, over the exponent's binary digits.
+            power, product = 2 if name == "square" else op.exponent, number(1)
             for digit in f"{abs(power):b}":
                 product = b.fmul(product, product)
                 product = b.fmul(product, x) if digit == "1" else product
@@ -144,11 +170,11 @@ class Instructions:
             ),
         }
         if name not in others:
-            raise UnknownOperation(op)
+            raise UnsupportedError(f"{name} of {dtype}")
         return others[name]()
 
     def _on_integers(self, op: Op, last: Op, *values: ir.Value) -> ir.Value:
-        """No division, which traps, and no shift that might be wider than its type."""
+        """Leaves out division, which can trap, and shifts that LLVM may leave undefined."""
         b, name, dtype = self.builder, op.name, last.dtype
         compare = b.icmp_signed if dtype.kind == "i" else b.icmp_unsigned
         if name in _COMPARISONS:
@@ -157,46 +183,43 @@ class Instructions:
             return b.select(compare(">" if name == "max" else "<", *values), *values)
         if name in _BITWISE or (name in ("add", "sub", "mul") and dtype.kind != "b"):
             return getattr(b, _BITWISE.get(name, name))(*values)
-        is_constant = last.name == "constant"
-        if (
-            name in _SHIFTS
-            and is_constant
-            and np.frombuffer(last.detail, dtype)[0] in range(8 * dtype.itemsize)
-        ):
-            return getattr(b, _SHIFTS[name])(*values)
-        raise UnknownOperation(op)
+        if name in _SHIFTS and last.name == "constant":
+            amount = np.frombuffer(last.value, dtype)[0]
+            if 0 <= amount < 8 * dtype.itemsize:
+                return getattr(b, _SHIFTS[name])(*values)
+        raise UnsupportedError(f"{name} of {dtype}")
 
     def _convert(self, x: ir.Value, source: np.dtype, target: np.dtype) -> ir.Value:
         b, result = self.builder, llvm_type(target, self.lanes)
-        floats, words = llvm_type(FLOAT32, self.lanes), llvm_type(UINT32, self.lanes)
-
-        def word(value: int) -> ir.Value:
-            return self.constant(value, UINT32)
-
         if source == target:
             return x
         if source == UINT16:
-            return self._convert(b.lshr(x, word(16)), UINT32, target)
+            return self._convert(b.lshr(x, self._uint32(16)), UINT32, target)
         if target == UINT16:
-            return b.shl(self._convert(x, source, UINT32), word(16))
+            return b.shl(self._convert(x, source, UINT32), self._uint32(16))
         if source in (BFLOAT16, FLOAT16):
-            wide = (b.fpext if source == FLOAT16 else b.bitcast)(x, floats)
+            wide = (b.fpext if source == FLOAT16 else b.bitcast)(x, llvm_type(FLOAT32, self.lanes))
             return self._convert(wide, FLOAT32, target)
         if (source, target) == (FLOAT32, BFLOAT16):
-            bits = b.bitcast(x, words)
-            half = b.add(word(0x7FFF), b.and_(b.lshr(bits, word(16)), word(1)))
-            bits = b.select(b.fcmp_unordered("uno", x, x), word(0x7FC00000), b.add(bits, half))
-            return b.and_(bits, word(0xFFFF0000))
-        if target in (BFLOAT16, FLOAT16) and source != FLOAT32:
-            raise UnknownOperation(source, target)
-        if source.kind == target.kind == "f":
-            return (b.fpext if target.itemsize > source.itemsize else b.fptrunc)(x, result)
+            return self._round_to_bfloat16(x)
+        # Through float32, a float64 or an integer would be rounded twice on its way to 16 bits.
+        is_two_roundings = target in (BFLOAT16, FLOAT16) and source != FLOAT32
+        if is_two_roundings or (source.kind == "f" and target.kind != "f"):
+            raise UnsupportedError(f"conversion from {source} to {target}")
         if source.kind == "f":
-            raise UnknownOperation(source, target)
+            return (b.fpext if target.itemsize > source.itemsize else b.fptrunc)(x, result)
         if target.kind == "f":
             return (b.sitofp if source.kind == "i" else b.uitofp)(x, result)
         if target.kind == "b":
-            return b.icmp_unsigned("!=", x, self.constant(0, source))
+            return b.icmp_unsigned("!=", x, self._constant(0, source))
         if target.itemsize < source.itemsize:
             return b.trunc(x, result)
         return (b.sext if source.kind == "i" else b.zext)(x, result)
+
+    def _round_to_bfloat16(self, x: ir.Value) -> ir.Value:
+        """To nearest, with ties to even. A NaN stays a NaN."""
+        b, uint32 = self.builder, self._uint32
+        bits = b.bitcast(x, llvm_type(UINT32, self.lanes))
+        half = b.add(uint32(0x7FFF), b.and_(b.lshr(bits, uint32(16)), uint32(1)))
+        bits = b.select(b.fcmp_unordered("uno", x, x), uint32(0x7FC00000), b.add(bits, half))
+        return b.and_(bits, uint32(0xFFFF0000))

@@ -1,135 +1,123 @@
-"""What a pass means, in plain JAX. Every back end but one CPU device runs this."""
+"""A pass in plain JAX, which works on any back end. The native loop must give the same results."""
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-# The most elements that XLA has one block of GPU threads sum, and the fewest worth a partial sum.
-_ONE_BLOCK, _SHORTEST_SUM = 8192, 128
-# The most elements that are summed one by one.
-FEW = 16
+T = TypeVar("T")
+# From one leaf's `(*scalars, *arrays, index)` to its outputs, which are taken in flattened order.
+FlatFunction: TypeAlias = Callable[..., Sequence[Array] | Mapping[str, Array]]
+
+# A pass's operands are its condition, its row ids, its scalars, and then each leaf's arrays.
+WHEN, IDS, FIRST_SCALAR = range(3)
+# Up to this many elements are added one by one, without a reduction.
+TINY = 16
+# XLA sums at most this many elements in one block of GPU threads, and so in one kernel.
+_ONE_BLOCK = 8192
+# A partial sum of fewer elements than this is not worth storing.
+_SHORTEST_SUM = 128
 
 
-class Pass(NamedTuple):
-    """How a pass treats its operands: `when`, the ids, the scalars, then each leaf's arrays.
+class PassSpec(NamedTuple):
+    """What a pass does with its operands. A leaf's arrays are numbered from 0, its gradient."""
 
-    Attributes:
-        scalars: how many there are. One that is a vector has a value for each position.
-        positions: each leaf's place in those vectors.
-        outputs: the outputs of the body that are kept.
-        writes: the array that each of them replaces. If none, each output is summed.
-        tables: the arrays of which the ids pick rows. A leaf's first array is never one.
-        is_gated: whether `when` can be false, which leaves every array as it was.
-        follows_sum: whether a sum has read the same leaves, which are therefore in memory.
-    """
-
-    scalars: int
-    positions: tuple[int, ...]
-    outputs: tuple[int, ...]
-    writes: tuple[int, ...]
-    tables: frozenset[int]
-    is_gated: bool
-    follows_sum: bool = False
+    num_scalars: int
+    positions: tuple[int, ...]  # each leaf's index in those scalars that have a value per leaf
+    num_outputs: int  # how many of the function's first outputs are used
+    writes: tuple[int, ...]  # the array that each output replaces; empty if the outputs are summed
+    tables: frozenset[int] = frozenset()  # the arrays that the ids index; never the gradient
+    is_conditional: bool = False  # whether the condition can be false, so that nothing changes
+    follows_sum: bool = False  # whether a sum has read the gradients, so that they are in memory
 
     @property
     def first_array(self) -> int:
-        """The place among the operands at which the leaves' arrays begin."""
-        return 2 + self.scalars
+        """The index of the first operand that belongs to a leaf."""
+        return FIRST_SCALAR + self.num_scalars
 
-    def split(self, operands: Sequence[Any]) -> tuple[Any, Any, Sequence[Any], list[Sequence[Any]]]:
-        when, ids, *rest = operands
-        arrays = rest[self.scalars :]
+    def split(self, operands: Sequence[T]) -> tuple[T, T, Sequence[T], list[Sequence[T]]]:
+        """The condition, the ids, the scalars, and the arrays of each leaf."""
+        arrays = operands[self.first_array :]
         each = len(arrays) // len(self.positions)
-        leaves: list[Sequence[Any]] = [arrays[i : i + each] for i in range(0, len(arrays), each)]
-        return when, ids, rest[: self.scalars], leaves
+        leaves = [arrays[i : i + each] for i in range(0, len(arrays), each)]
+        return operands[WHEN], operands[IDS], operands[FIRST_SCALAR : self.first_array], leaves
 
 
-class Runs(NamedTuple):
-    """The axes that `vmap` has added to a pass.
-
-    Attributes:
-        shape: their sizes. They come first in each leaf's arrays.
-        mapped: the places of the other operands that have them too. The runs share the rest.
-    """
+class BatchAxes(NamedTuple):
+    """The leading axes that `vmap` has added. Every array of every leaf has them all."""
 
     shape: tuple[int, ...] = ()
-    mapped: frozenset[int] = frozenset()
-
-    @property
-    def skip_separately(self) -> bool:
-        """Whether each run has its own `when`."""
-        return 0 in self.mapped
+    batched: frozenset[int] = frozenset()  # the other operands that have them; the rest have none
 
 
-def through_xla(spec: Pass, bodies: Sequence[Callable[..., Any]], *operands: Array) -> list[Array]:
-    """The written arrays of each leaf in turn, or else the sums."""
+def through_xla(spec: PassSpec, functions: Sequence[FlatFunction], *operands: Array) -> list[Array]:
+    """Run a pass with a function for each leaf. Gives the written arrays by leaf, or the sums."""
     when, ids, scalars, leaves = spec.split(operands)
 
+    def run_leaf(function: FlatFunction, position: int, arrays: Sequence[Array]) -> list[Array]:
+        own = _scalars_of_leaf(scalars, np.uint32(position))
+        picked = [take(x, ids) if i in spec.tables else x for i, x in enumerate(arrays)]
+        index = flat_index(arrays[0].shape, ids if spec.tables else None)
+        outputs = jax.tree.leaves(function(*own, *picked, index))[: spec.num_outputs]
+        if not spec.writes:
+            return outputs
+        pairs = zip(spec.writes, outputs, strict=True)
+        return [_put(arrays[i], ids, x) if i in spec.tables else x for i, x in pairs]
+
     def run() -> list[Array]:
-        results: list[Array] = []
-        for body, position, arrays in zip(bodies, spec.positions, leaves, strict=True):
-            own = _own(scalars, np.uint32(position))
-            picked = [take(x, ids) if i in spec.tables else x for i, x in enumerate(arrays)]
-            outputs = body(*own, *picked, flat_index(arrays[0].shape, ids if spec.tables else None))
-            kept = [outputs[i] for i in spec.outputs]
-            for place, x in zip(spec.writes, kept, strict=False):
-                results.append(_put(arrays[place], ids, x) if place in spec.tables else x)
-            if not spec.writes:
-                results += kept
-        count = len(spec.outputs)
-        return results if spec.writes else [_total(results[i::count]) for i in range(count)]
+        by_leaf = list(map(run_leaf, functions, spec.positions, leaves))
+        if not spec.writes:
+            return [_total(arrays) for arrays in zip(*by_leaf, strict=True)]
+        return [x for outputs in by_leaf for x in outputs]
 
     def skip() -> list[Array]:
         if not spec.writes:
             return [jnp.zeros_like(x) for x in jax.eval_shape(run)]
-        return [leaf[place] for leaf in leaves for place in spec.writes]
+        return [leaf[i] for leaf in leaves for i in spec.writes]
 
-    if not spec.is_gated:
+    if not spec.is_conditional:
         return run()
-    # Without the barrier, XLA turns a conditional of cheap operations into a select.
+    # Without the barrier, XLA would turn a conditional of cheap operations into a select.
     return lax.cond(when, lambda: lax.optimization_barrier(run()), skip)
 
 
 @jax.jit
-def _own(scalars: Sequence[Array], position: Array) -> list[Array]:
-    """One leaf's scalars.
-
-    The barrier keeps its position, and so its salt, from being compiled in as a constant. Leaves of
-    one shape then share their machine code.
-    """
+def _scalars_of_leaf(scalars: Sequence[Array], position: Array) -> list[Array]:
+    # The barrier keeps XLA from compiling in the position, and with it the leaf's random seed, as
+    # a constant. Leaves of one shape can then share their machine code.
     index = lax.optimization_barrier(position)
     return [lax.dynamic_index_in_dim(x, index, keepdims=False) if x.ndim else x for x in scalars]
 
 
 def _total(arrays: Sequence[Array]) -> Array:
-    """The sum of all elements. A large array takes a GPU two kernels, so they share the second."""
+    """The sum of all elements of all arrays."""
     with jax.numpy_dtype_promotion("standard"):
         are_plain = all(map(is_plain, arrays))
-        if are_plain and 0 < sum(x.size for x in arrays) <= FEW:
-            # A reduction is a kernel of its own, and under `vmap` a slow one.
+        if are_plain and 0 < sum(x.size for x in arrays) <= TINY:
+            # XLA compiles a reduction as a separate loop, which is slow under `vmap`.
             return functools.reduce(jnp.add, (y for x in arrays for y in jnp.unstack(x.ravel())))
         if len(arrays) == 1 or not are_plain:
             return functools.reduce(jnp.add, (x.sum() for x in arrays))
-        # Without the barrier, XLA would split this into a sum for each array again.
+        # A GPU sums a large array in two kernels, and here all the arrays share the second one.
+        # Without the barrier, XLA would split it into a sum for each array again.
         return lax.optimization_barrier(jnp.concatenate(list(map(_partial_sums, arrays)))).sum()
 
 
 @jax.jit
 def _partial_sums(x: Array) -> Array:
-    """Over as many of the last axes as one kernel can sum, unless that would leave too much."""
+    """Sums over as many trailing axes as fit one GPU kernel, or over all if those are too short."""
     first = next(i for i in range(x.ndim + 1) if math.prod(x.shape[i:]) <= _ONE_BLOCK)
     first = first if math.prod(x.shape[first:]) >= _SHORTEST_SUM else 0
     return x.sum(range(first, x.ndim)).ravel()
 
 
 def is_plain(x: Array) -> bool:
-    """Whether an array's type is just a fixed shape and a dtype, with no mesh to follow."""
+    """Whether an array has no symbolic dimension, and no mesh in its type."""
     mesh = jax.typeof(x).sharding.mesh
     has_mesh = mesh.size > 1 or mesh.explicit_axes or mesh.manual_axes
     return not has_mesh and all(isinstance(length, int) for length in x.shape)
@@ -137,7 +125,7 @@ def is_plain(x: Array) -> bool:
 
 @functools.partial(jax.jit, static_argnums=0)
 def flat_index(shape: tuple[int, ...], ids: Array | None = None) -> Array:
-    """Each element's place in its leaf, or in its table, as a uint32."""
+    """Each element's row-major index, as a uint32. With `ids`, row `i` counts as row `ids[i]`."""
     index = jnp.zeros(shape, jnp.uint32)
     for axis, length in enumerate(shape):
         if axis == 0 and ids is not None:
@@ -148,8 +136,8 @@ def flat_index(shape: tuple[int, ...], ids: Array | None = None) -> Array:
     return index
 
 
-def rows_sharding(x: Array, axes: int = 1) -> Any:
-    """On an explicit mesh, the sharding of rows picked from `x`; elsewhere None."""
+def rows_sharding(x: Array, axes: int = 1) -> jax.NamedSharding | None:
+    """The sharding of `x[ids]` for ids with this many axes; None unless the mesh is explicit."""
     sharding = jax.typeof(x).sharding
     if not sharding.mesh.explicit_axes:
         return None
@@ -157,6 +145,7 @@ def rows_sharding(x: Array, axes: int = 1) -> Any:
 
 
 def take(table: Array, ids: Array, mode: str = "clip") -> Array:
+    """`table[ids]`, on any mesh. With `mode="fill"`, an id that is out of range gives zeros."""
     return table.at[ids].get(mode=mode, fill_value=0, out_sharding=rows_sharding(table, ids.ndim))
 
 

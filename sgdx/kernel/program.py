@@ -1,12 +1,14 @@
-"""A jaxpr with its shapes erased: what happens to one element."""
+"""Turns an elementwise jaxpr into a `Program`: the operations on one element, without shapes."""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import Literal
+from jax.core import AbstractValue, ShapedArray
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 
 from sgdx import _jaxprs
 
@@ -22,21 +24,24 @@ _ELEMENTWISE = set(
 
 
 class Op(NamedTuple):
-    """One value. `operands` are places in the program, and a uniform value has no element's data.
+    """One value in a program: an input, a constant, or the result of a JAX primitive."""
 
-    `detail` is an input's place among the arguments, a constant's bytes, or a power.
-    """
+    name: str  # "scalar", "array", "index", "constant", "tracer", or the primitive's name
+    dtype: np.dtype
+    is_uniform: bool  # whether all elements have the same value, so that it is computed only once
+    operands: tuple[int, ...] = ()  # indices of earlier ops
+    argument: int = 0  # which scalar or array it is
+    value: bytes = b""  # of a constant
+    exponent: int = 0  # of `integer_pow`
 
-    name: str
-    operands: tuple[int, ...]
-    dtype: Any
-    is_uniform: bool
-    detail: Any = None
+
+# Stands for any value that cannot be computed from one element alone.
+_NOT_ELEMENTWISE = Op("not_elementwise", np.dtype("void"), False)
 
 
 @dataclasses.dataclass(frozen=True)
 class Program:
-    """Leaves with equal programs share their machine code, whatever their shapes."""
+    """Ops in the order in which they run. Leaves with equal programs share their machine code."""
 
     ops: tuple[Op, ...]
     outputs: tuple[int, ...]
@@ -45,28 +50,51 @@ class Program:
         """The "scalar" or "array" arguments that are read."""
         return [op for op in self.ops if op.name == name]
 
-    def with_arrays(self, places: Mapping[Op, int]) -> "Program":
-        """The program with some of its inputs read from the arrays at these places instead."""
+    def with_arrays(self, arguments: Mapping[Op, int]) -> "Program":
+        """The program with each of these inputs replaced by the array argument of that number."""
         ops: list[Op] = []
         for op in self.ops:
-            is_uniform = op.is_uniform and all(ops[i].is_uniform for i in op.operands)
-            array = Op("array", (), op.dtype, False, places.get(op))
-            ops.append(array if op in places else op._replace(is_uniform=is_uniform))
+            if op in arguments:
+                ops.append(Op("array", op.dtype, False, argument=arguments[op]))
+            else:
+                is_uniform = op.is_uniform and all(ops[i].is_uniform for i in op.operands)
+                ops.append(op._replace(is_uniform=is_uniform))
         return Program(tuple(ops), self.outputs)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Body:
-    """A pass's function, traced for one shape of leaf. `dtype` is that of its first output."""
+    """A pass's function for one shape of leaf: a jaxpr for XLA, and a program for the loop."""
 
-    jaxpr: Any = dataclasses.field(repr=False)
-    program: Any = dataclasses.field(repr=False)
+    jaxpr: ClosedJaxpr = dataclasses.field(repr=False)
+    program: Program = dataclasses.field(repr=False)
     shape: tuple[int, ...]
-    dtype: np.dtype
+    dtype: np.dtype  # of the first output
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
 
-class _Reader:
-    """Inlines a jaxpr. Whatever mixes elements becomes an op named "mixing"."""
+def from_jaxpr(closed: ClosedJaxpr, num_scalars: int, outputs: slice) -> Program | None:
+    """The program for some outputs of `f(*scalars, *arrays, index)`; None unless elementwise."""
+    *avals, index = closed.in_avals
+    if any(aval.shape != index.shape for aval in closed.out_avals[outputs]):
+        return None
+    inputs = [Op("scalar", x.dtype, True, argument=i) for i, x in enumerate(avals[:num_scalars])]
+    inputs += [
+        Op("array", x.dtype, False, argument=i) if x.shape == index.shape else _NOT_ELEMENTWISE
+        for i, x in enumerate(avals[num_scalars:])
+    ]
+    inliner = _Inliner(index.shape)
+    arguments = [inliner.add(op) for op in (*inputs, Op("index", index.dtype, False))]
+    results = inliner.call(closed, arguments)
+    program = _without_unused(inliner.ops, results[outputs])
+    return None if _NOT_ELEMENTWISE in program.ops else program
+
+
+class _Inliner:
+    """Collects the ops of a jaxpr and of the calls in it. Its methods return indices in `ops`."""
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         self.shape = shape
@@ -76,72 +104,58 @@ class _Reader:
         self.ops.append(op)
         return len(self.ops) - 1
 
-    def constant(self, value: Any, aval: Any) -> int:
-        if aval.shape or not isinstance(aval.dtype, np.dtype):
-            return self.add(Op("mixing", (), aval.dtype, False))
-        return self.add(Op("constant", (), aval.dtype, True, np.array(value, aval.dtype).tobytes()))
+    def constant(self, value: object, aval: AbstractValue) -> int:
+        if not isinstance(aval, ShapedArray) or aval.shape or not isinstance(aval.dtype, np.dtype):
+            return self.add(_NOT_ELEMENTWISE)
+        if isinstance(value, jax.core.Tracer):
+            return self.add(Op("tracer", aval.dtype, True))
+        data = np.array(value, aval.dtype).tobytes()
+        return self.add(Op("constant", aval.dtype, True, value=data))
 
-    def call(self, closed: Any, arguments: Sequence[int]) -> list[int]:
+    def call(self, closed: ClosedJaxpr, arguments: Sequence[int]) -> list[int]:
         jaxpr = closed.jaxpr
-        places = dict(zip(jaxpr.invars, arguments, strict=True))
+        known = dict(zip(jaxpr.invars, arguments, strict=True))
         for var, value in zip(jaxpr.constvars, closed.consts, strict=True):
-            places[var] = self.constant(value, var.aval)
+            known[var] = self.constant(value, var.aval)
 
-        def read(var: Any) -> int:
-            return self.constant(var.val, var.aval) if isinstance(var, Literal) else places[var]
+        def read(var: Var | Literal) -> int:
+            return self.constant(var.val, var.aval) if isinstance(var, Literal) else known[var]
 
         for eqn in jaxpr.eqns:
             results = self.equation(eqn, tuple(map(read, eqn.invars)))
-            places.update(zip(eqn.outvars, results, strict=True))
+            known.update(zip(eqn.outvars, results, strict=True))
         return [read(var) for var in jaxpr.outvars]
 
-    def equation(self, eqn: Any, operands: tuple[int, ...]) -> list[int]:
+    def equation(self, eqn: JaxprEqn, operands: tuple[int, ...]) -> list[int]:
         if (body := _jaxprs.body(eqn)) is not None:
             return self.call(body, operands)
-        name, avals = _jaxprs.name(eqn), [var.aval for var in eqn.outvars]
-        is_uniform = all(self.ops[i].is_uniform for i in operands)
+        name, is_uniform = _jaxprs.name(eqn), all(self.ops[i].is_uniform for i in operands)
         if name in _COPIES or (name in _RESHAPES and is_uniform):
             return [operands[0]]
-        if not all(hasattr(aval, "dtype") for aval in avals):
-            # A token orders effects, and has no value.
-            return [self.add(Op("mixing", (), None, False)) for _ in avals]
-        if is_uniform:
-            shapes = [getattr(var.aval, "shape", None) for var in (*eqn.invars, *eqn.outvars)]
-            is_known = name in _ELEMENTWISE or all(shape == () for shape in shapes)
-        else:
-            is_known = name in _ELEMENTWISE and avals[0].shape == self.shape
-        for var, place in zip(eqn.invars, operands, strict=True):
-            # The equation may write to a mutable array, which later reads would then show.
-            if not is_known and isinstance(var.aval, jax.ref.AbstractRef):
-                self.ops[place] = Op("mixing", (), None, False)
-        name, is_uniform = (name, is_uniform) if is_known else ("mixing", False)
-        return [
-            self.add(Op(name, operands, x.dtype, is_uniform, eqn.params.get("y"))) for x in avals
-        ]
+        # A token, which orders effects, has no dtype or shape.
+        dtypes = [var.aval.dtype for var in eqn.outvars if hasattr(var.aval, "dtype")]
+        if len(dtypes) == len(eqn.outvars) and self.is_elementwise(eqn, is_uniform):
+            exponent = eqn.params.get("y", 0)
+            return [self.add(Op(name, x, is_uniform, operands, exponent=exponent)) for x in dtypes]
+        for var, i in zip(eqn.invars, operands, strict=True):
+            # The equation may write to a mutable array, and later reads would see what it wrote.
+            if isinstance(var.aval, jax.ref.AbstractRef):
+                self.ops[i] = _NOT_ELEMENTWISE
+        return [self.add(_NOT_ELEMENTWISE) for _ in eqn.outvars]
+
+    def is_elementwise(self, eqn: JaxprEqn, is_uniform: bool) -> bool:
+        shapes = [getattr(var.aval, "shape", None) for var in (*eqn.invars, *eqn.outvars)]
+        if _jaxprs.name(eqn) in _ELEMENTWISE:
+            return is_uniform or shapes[-1] == self.shape
+        # Any operation from uniform scalars to scalars is the same for every element.
+        return is_uniform and all(shape == () for shape in shapes)
 
 
-def read(closed: Any, scalars: int, outputs: Sequence[int]) -> Program | None:
-    """The program for some outputs of `f(*scalars, *arrays, index)`; None unless elementwise."""
-    *avals, index = (var.aval for var in closed.jaxpr.invars)
-    reader = _Reader(index.shape)
-    for place, aval in enumerate(avals):
-        if place < scalars:
-            reader.add(Op("scalar", (), aval.dtype, True, place))
-        else:
-            name = "array" if aval.shape == index.shape else "mixing"
-            reader.add(Op(name, (), aval.dtype, False, place - scalars))
-    reader.add(Op("index", (), index.dtype, False))
-    results = reader.call(closed, range(len(reader.ops)))
-    program = _pruned(reader.ops, [results[i] for i in outputs])
-    has_shape = all(closed.jaxpr.outvars[i].aval.shape == index.shape for i in outputs)
-    return program if has_shape and all(op.name != "mixing" for op in program.ops) else None
-
-
-def _pruned(ops: list[Op], outputs: list[int]) -> Program:
+def _without_unused(ops: list[Op], outputs: list[int]) -> Program:
     needed = set(outputs)
-    for place in reversed(range(len(ops))):
-        if place in needed:
-            needed.update(ops[place].operands)
-    new = {old: place for place, old in enumerate(sorted(needed))}
+    for i in reversed(range(len(ops))):
+        if i in needed:
+            needed.update(ops[i].operands)
+    new = {old: i for i, old in enumerate(sorted(needed))}
     kept = (ops[i]._replace(operands=tuple(new[j] for j in ops[i].operands)) for i in new)
     return Program(tuple(kept), tuple(new[i] for i in outputs))

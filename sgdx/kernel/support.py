@@ -1,4 +1,4 @@
-"""Where the native loop can run. It imports no LLVM, so that other back ends never load it."""
+"""Where the native loop can run. This module does not import LLVM, so a GPU job never loads it."""
 
 import functools
 import os
@@ -6,27 +6,28 @@ import platform
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import jax
+from jax.interpreters import mlir
 
 from sgdx.kernel import header
 
-# The environment variable that leaves the native loop out if it is 0.
+# The environment variable that turns the native loop off if it is 0.
 SWITCH = "SGDX_NATIVE_LOOP"
 _SYSTEMS, _MACHINES = ("linux", "darwin"), ("x86_64", "aarch64", "arm64")
 
 
-def copies_weights(gradients: Sequence[Any]) -> bool:
-    """Whether a native write would make XLA copy the weights twice, where its own loop copies once.
+def copies_weights(gradients: Sequence[object]) -> bool:
+    """Whether XLA would copy the weights twice if the native loop wrote them, and else only once.
 
-    That is so before jax 0.12 if the backward pass, which reads them too, is in the same program.
+    That happens before jax 0.12 if the same program computes the gradients, from those weights.
     """
+    # A tracer has a parent if an earlier equation produced it, and none if it is an argument.
     is_computed = any(getattr(g, "parent", None) is not None for g in gradients)
     return is_computed and jax.version.__version_info__ < (0, 12) and jax.default_backend() == "cpu"
 
 
-def is_supported(module: Any) -> bool:
+def is_supported(module: mlir.ModuleContext) -> bool:
     """Whether the MLIR module being built may call the native loop."""
     # Under `compute_on("device_host")`, a module for a GPU is lowered by the CPU's rules too.
     is_for_one_cpu = (
@@ -36,10 +37,10 @@ def is_supported(module: Any) -> bool:
     )
     if not is_for_one_cpu or os.environ.get(SWITCH) == "0":
         return False
-    if sys.platform not in _SYSTEMS or platform.machine() not in _MACHINES:
-        reason = f"it has not been written for {sys.platform} on {platform.machine()}"
+    if sys.platform in _SYSTEMS and platform.machine() in _MACHINES:
+        reason = header.mismatch(header.installed())
     else:
-        reason = header.mismatch(header.installed()) or ""
+        reason = f"it does not support {sys.platform} on {platform.machine()}"
     if reason:
         warn_once(reason)
     return not reason
