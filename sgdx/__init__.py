@@ -1,6 +1,7 @@
 """SGD and its variants for JAX: right in 16-bit, fast, and compatible with optax."""
 
 from sgdx import ports, schedules, theory
+from sgdx.convert.recipes import convert_state
 from sgdx.engine.link import Link
 from sgdx.engine.optimizer import Direction, Optimizer
 from sgdx.engine.rows import gather_rows
@@ -13,8 +14,7 @@ from sgdx.links.groups import partition
 from sgdx.links.planned import by_plan
 from sgdx.links.rounding import round_stochastically
 from sgdx.links.skipping import apply_if_finite
-from sgdx.rows.row_grad import row_grad, row_value_and_grad
-from sgdx.rules.directions import (
+from sgdx.optimizers.directions import (
     scale_by_adadelta,
     scale_by_adagrad,
     scale_by_adam,
@@ -25,10 +25,7 @@ from sgdx.rules.directions import (
     scale_by_radam,
     scale_by_rmsprop,
 )
-from sgdx.rules.factory import from_rule
-from sgdx.rules.layerwise_optimizers import adafactor, lamb, lars
-from sgdx.rules.matrix_optimizers import muon, soap
-from sgdx.rules.optimizers import (
+from sgdx.optimizers.elementwise import (
     adadelta,
     adagrad,
     adam,
@@ -44,10 +41,13 @@ from sgdx.rules.optimizers import (
     rmsprop,
     sgd,
 )
+from sgdx.optimizers.factory import from_rule
+from sgdx.optimizers.layerwise import adafactor, lamb, lars
+from sgdx.optimizers.matrix import muon, soap
+from sgdx.optimizers.schedule_free import schedule_free_adamw
+from sgdx.rows.row_grad import row_grad, row_value_and_grad
 from sgdx.rules.plan import Matrix, plan
 from sgdx.rules.rule import Decay, Rule, sqrt, square
-from sgdx.rules.schedule_free import schedule_free_adamw
-from sgdx.state.convert import convert_state
 from sgdx.state.format import State
 from sgdx.training.fit import fit
 from sgdx.training.results import Checkpoint, DivergenceError, FitResult

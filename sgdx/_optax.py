@@ -25,7 +25,7 @@ class Lenient:
     def __getattr__(self, name: str) -> object:
         if name in vars(self._module):
             return vars(self._module)[name]
-        # The user has not asked for this name, so its deprecation is not for them to hear of.
+        # sgdx reads this name, not the user, who should not be warned that it is deprecated.
         with warnings.catch_warnings(action="ignore"):
             return getattr(self._module, name, type(name, (_Dropped,), {"__slots__": ()}))
 

@@ -4,8 +4,6 @@ Their arguments may be traced, so they can be vmapped and differentiated. Warm-u
 are in optax.
 """
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import Partial
@@ -42,7 +40,7 @@ def step_decay(init: ArrayLike, factor: ArrayLike, every: ArrayLike) -> Schedule
     return per_epoch(Partial(_geometric, init, factor), every)
 
 
-def _geometric(init: Any, factor: Any, n: Any) -> Array:
+def _geometric(init: ArrayLike, factor: ArrayLike, n: Array) -> Array:
     return as_float(init) * as_float(factor) ** as_float(n)
 
 
@@ -52,7 +50,7 @@ def exponential(init: ArrayLike, k: ArrayLike) -> Schedule:
     return Partial(_exponential, init, k)
 
 
-def _exponential(init: Any, k: Any, n: Any) -> Array:
+def _exponential(init: ArrayLike, k: ArrayLike, n: Array) -> Array:
     return as_float(init) * jnp.exp(-as_float(k) * as_float(n))
 
 
@@ -62,7 +60,7 @@ def inverse_time(init: ArrayLike, k: ArrayLike) -> Schedule:
     return Partial(_inverse_time, init, k)
 
 
-def _inverse_time(init: Any, k: Any, n: Any) -> Array:
+def _inverse_time(init: ArrayLike, k: ArrayLike, n: Array) -> Array:
     return as_float(init) / (1 + as_float(k) * as_float(n))
 
 
@@ -72,7 +70,7 @@ def inverse_sqrt(init: ArrayLike) -> Schedule:
     return Partial(_inverse_sqrt, init)
 
 
-def _inverse_sqrt(init: Any, n: Any) -> Array:
+def _inverse_sqrt(init: ArrayLike, n: Array) -> Array:
     return as_float(init) / jnp.sqrt(as_float(n) + 1)
 
 
@@ -89,7 +87,7 @@ def per_epoch(schedule: Schedule, steps_per_epoch: ArrayLike) -> Schedule:
     return Partial(_per_epoch, schedule, steps_per_epoch)
 
 
-def _per_epoch(schedule: Schedule, steps: Any, n: Any) -> Array:
+def _per_epoch(schedule: Schedule, steps: ArrayLike, n: Array) -> Array:
     # In integers: float32 cannot tell counts apart beyond 2²⁴.
     return value_at(schedule, jnp.int32(n) // jnp.int32(steps))
 
@@ -101,7 +99,7 @@ def momentum_ramp(steps: ArrayLike, start: ArrayLike = 0.5, end: ArrayLike = 0.9
     return Partial(_momentum_ramp, steps, start, end)
 
 
-def _momentum_ramp(steps: Any, start: Any, end: Any, n: Any) -> Array:
+def _momentum_ramp(steps: ArrayLike, start: ArrayLike, end: ArrayLike, n: Array) -> Array:
     share = jnp.minimum(as_float(n) / as_float(steps), 1)
     return (1 - share) * as_float(start) + share * as_float(end)
 
@@ -111,7 +109,7 @@ def accelerated() -> Schedule:
     return Partial(_accelerated)
 
 
-def _accelerated(n: Any) -> Array:
+def _accelerated(n: Array) -> Array:
     return 1 - 3 / (as_float(n) + 5)
 
 
@@ -122,5 +120,5 @@ def nadam_momentum(b1: Hyperparameter = 0.9, schedule_decay: Hyperparameter = 0.
     return Partial(_nadam_momentum, b1, schedule_decay)
 
 
-def _nadam_momentum(b1: Any, schedule_decay: Any, n: Any) -> Array:
+def _nadam_momentum(b1: Hyperparameter, schedule_decay: Hyperparameter, n: Array) -> Array:
     return value_at(b1, n) * (1 - 0.5 * 0.96 ** (value_at(schedule_decay, n) * (as_float(n) + 1)))

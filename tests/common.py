@@ -8,7 +8,6 @@ import numpy as np
 import optax
 
 import sgdx
-from sgdx.engine import link
 from tests.reference import DEFAULTS
 
 RULES = list(DEFAULTS)
@@ -58,8 +57,6 @@ def repeat(opt, params, grads, steps, step=None):
 
 @contextlib.contextmanager
 def through_xla():
-    """As on a back end that has no native kernel."""
-    link._compiled.cache_clear()
+    """What is compiled inside this is as on a back end that has no native loop."""
     with mock.patch.dict(os.environ, SGDX_NATIVE_LOOP="0"):
         yield
-    link._compiled.cache_clear()

@@ -14,13 +14,13 @@ from numpy.testing import assert_allclose
 
 import sgdx
 from sgdx import ports
-from sgdx.engine import link
 from tests.common import normal, repeat, run
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 W, GRADS = jnp.ones(4), normal((12, 4)) * jnp.logspace(-3, 0, 4)[None]
-SHARED = [name for name in sgdx.__all__ if name.islower() and hasattr(ports.optax.optimizers, name)]
+PORTED = {*vars(ports.optax.optimizers), *vars(ports.optax.directions)}
+SHARED = [name for name in sgdx.__all__ if name.islower() and name in PORTED]
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,9 @@ def test_one_moment_may_have_a_type_of_its_own():
     assert (abs(state.moments["m"].astype(float) - exact["m"]) < 0.02 * abs(GRADS).max(0)).all()
 
 
-@pytest.mark.parametrize("opt", [sgdx.sgd(0.5), sgdx.adam(0.5)])
+@pytest.mark.parametrize(
+    "opt", [sgdx.sgd(0.5), sgdx.adam(0.5), ports.optax.sign_sgd(0.5), ports.optax.adam(0.5)]
+)
 def test_16_bit_gradients_of_float32_weights_need_no_weights(opt):
     updates, _ = opt.update(W.astype(jnp.bfloat16), opt.init(W))
     assert_allclose(updates.astype(float), -0.5, rtol=1e-6)
@@ -115,7 +117,7 @@ def test_a_mask_of_numbers_is_refused(factory):
 
 def test_schedules_made_anew_are_not_kept_for_ever():
     made, state = [], sgdx.sgd(1.0).init(1.0)
-    for n in range(link._compiled.cache_info().maxsize + 3):
+    for n in range(40):
         schedule = optax.constant_schedule(n)
         made.append(weakref.ref(schedule))
         assert sgdx.sgd(schedule).update(1.0, state)[0] == -n

@@ -128,9 +128,10 @@ def test_a_state_moves_between_a_native_optimizer_and_the_port():
     [
         (optax.chain(optax.adam(0.1), optax.ema(0.5)), port.adam(0.1), "would be lost"),
         (optax.adam(0.1), port.MultiSteps(port.adam(0.1), 2), "needs a MultiStepsState"),
-        (optax.adabelief(0.1), port.adam(0.1), "no moments of adam"),
+        (optax.adabelief(0.1), port.adam(0.1), "needs a ScaleByAdamState"),
+        (optax.adabelief(0.1), sgdx.adam(0.1), "no moments of adam"),
         (optax.adam(0.1), port.adabelief(0.1), "needs a ScaleByBeliefState"),
-        (optax.sgd(0.1), port.sgd(0.1, 0.9), "holds the moments"),
+        (optax.sgd(0.1), sgdx.sgd(0.1, 0.9), "holds the moments"),
         (
             optax.partition({"a": optax.adam(0.1)}, "a"),
             port.partition({"b": port.adam(0.1)}, "b"),

@@ -60,7 +60,8 @@ def test_a_sharded_step_is_the_same_and_needs_no_collective(kind, rule, precisio
     found = compiled(g, *found)
     assert_follows(found[0], shardings)
     with through_xla():
-        wanted = opt.step(GRADS, *opt.step(GRADS, opt.init(WEIGHTS), WEIGHTS))
+        step = jax.jit(lambda *arguments: opt.step(*arguments))
+        wanted = step(GRADS, *step(GRADS, opt.init(WEIGHTS), WEIGHTS))
     chex.assert_trees_all_equal(*jax.device_get((found, wanted)))
 
 

@@ -42,7 +42,7 @@ from sgdx.ports import optax as port
 for module, name in [(port, "optimistic_adam"), (port, "ema"), (port.contrib, "sophia")]:
     assert not hasattr(module, name) and name not in dir(module), name
 assert isinstance(port.yogi(0.1), sgdx.Link)
-opt = port.sgd(0.5, 0.9)
+opt = sgdx.chain(sgdx.sgd(0.5, 0.9), port.sgd(-1.0))
 assert opt.step(1.0, opt.init(1.0), 1.0)[1] == 0.5
 """
 

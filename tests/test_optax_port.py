@@ -2,7 +2,6 @@
 
 import ast
 import inspect
-import pickle
 from pathlib import Path
 
 import chex
@@ -30,12 +29,6 @@ MODULES = [
 ]
 
 
-@pytest.fixture
-def standard_promotion():
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        yield
-
-
 def public(module):
     return [name for name in dir(module) if not name.startswith("_")]
 
@@ -51,7 +44,7 @@ def test_every_name_is_there_with_optaxs_arguments_and_editors_see_it(ours, thei
         if found is not wanted and not inspect.ismodule(found):
             own, others = (inspect.signature(f).parameters for f in (found, wanted))
             assert [x for x in own if x != "state_precision"] == [*others], name
-            for key in others.keys() - {"accumulator_dtype"}:
+            for key in others:
                 assert (own[key].kind, own[key].default) == (others[key].kind, others[key].default)
     assert port.apply_updates is sgdx.apply_updates and port.__version__ == optax.__version__
     assert not hasattr(ours, "no_such_name")
@@ -144,6 +137,9 @@ def test_every_optimizer_follows_optax_in_float32_and_travels_as_far_in_bfloat16
     runs = [(optax, "float32"), (port, "float32"), (port, "bfloat16")][: 3 - (name in REFUSED)]
     wanted, wide, *narrow = map(np.asarray, jax.jit(lambda: distances(name, runs))())
     assert wanted.mean() > 1e-9
+    first, theirs = (jax.eval_shape(lambda o=o: contender(o, name, "f")[0]) for o in (port, optax))
+    assert jax.tree.structure(first) == jax.tree.structure(theirs)
+    chex.assert_trees_all_equal_shapes_and_dtypes(first, theirs)
     assert_allclose(wide, wanted, rtol=1e-3, atol=1e-4 * abs(wanted).max())
     if name in REFUSED:
         with pytest.raises(ValueError, match="rounding would falsify"):
@@ -181,10 +177,9 @@ RECIPES = {
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_recipe_follows_optax_and_has_step(name):
     ours, theirs = RECIPES[name](port), RECIPES[name](optax)
-    state, found = run(ours, WEIGHTS, GRADS, step=ours.step)
-    chex.assert_trees_all_close(found, run(theirs, WEIGHTS, GRADS)[1], atol=1e-5)
+    found, wanted = run(ours, WEIGHTS, GRADS, step=ours.step), run(theirs, WEIGHTS, GRADS)
+    chex.assert_trees_all_close(found, wanted, atol=1e-5)
     assert isinstance(ours, optax.GradientTransformationExtraArgs)
-    assert isinstance(state, type(theirs.init(WEIGHTS)))
 
 
 def test_gradients_of_another_shape_go_through_a_chain():
@@ -201,50 +196,6 @@ def test_gradients_of_another_shape_go_through_a_chain():
             for opt in map(recipe, (port, optax))
         )
         chex.assert_trees_all_close(found, wanted, atol=1e-6)
-
-
-@pytest.mark.parametrize(
-    ("name", "options"),
-    [
-        ("adamax", {}),
-        ("adamw", {}),
-        ("sgd", {"momentum": 0.9}),
-        ("adadelta", {}),
-        ("lars", {}),
-        ("rmsprop", {"centered": True, "momentum": 0.5}),
-    ],
-)
-def test_a_state_reads_as_optaxs(name, options):
-    ours, theirs = (
-        getattr(o, name)(optax.constant_schedule(0.1), **options) for o in (port, optax)
-    )
-    found, wanted = (run(opt, WEIGHTS, GRADS)[0] for opt in (ours, theirs))
-    assert len(found[:]) == len(wanted)
-    for i, record in enumerate(wanted):
-        if jax.tree.leaves(record):
-            for place in (i, i - len(wanted)):
-                chex.assert_trees_all_close(found[place], record, atol=1e-6)
-    assert name == "lars" or isinstance(found, type(wanted[name == "adadelta"]))
-    assert type(pickle.loads(pickle.dumps(found))) is type(found)
-
-
-def test_scripts_can_find_and_replace_the_moments():
-    opt = port.chain(port.clip_by_global_norm(1.0), port.adam(0.1, mu_dtype=jnp.bfloat16))
-    state = opt.update(FIRST, opt.init(WEIGHTS))[1]
-    mu, nu, count = (optax.tree.get(state, name) for name in ("mu", "nu", "count"))
-    assert (mu["a"].dtype, nu["a"].dtype, count) == (jnp.bfloat16, jnp.float32, 1)
-    assert mu is state[1][0].mu is optax.tree.get(state, "ScaleByAdamState").mu
-    zeros = optax.tree.zeros_like(mu)
-
-    def is_adam(x):
-        return isinstance(x, optax.ScaleByAdamState)
-
-    replaced = jax.tree.map(lambda x: x._replace(mu=zeros), state, is_leaf=is_adam)
-    chex.assert_trees_all_equal(replaced, optax.tree.set(state, mu=zeros))
-    assert not replaced[-1].mu["a"].any() and mu["a"].all()
-    assert optax.tree.get(port.sgd(0.1, 0.9).init(WEIGHTS), "trace").keys() == WEIGHTS.keys()
-    count, mu, nu = port.scale_by_adam().init(WEIGHTS)[:]
-    assert count == 0 and mu.keys() == WEIGHTS.keys()
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

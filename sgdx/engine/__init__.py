@@ -1,1 +1,1 @@
-"""What lifts a rule on one array to a compiled step on a tree."""
+"""The engine: runs links on trees, joining their work into as few passes as it can."""

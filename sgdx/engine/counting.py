@@ -1,12 +1,13 @@
-"""Finds the step counts in a state, which seed the rounding noise, and adds one if it has none."""
+"""The rounding noise is seeded by a state's counts of steps. A state that has none is given one."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from sgdx._optax import contrib, optax
+from sgdx._trees import PyTree
 from sgdx.state.format import records
 from sgdx.state.rounding import step_key
 
@@ -14,50 +15,57 @@ _COUNTS = ("count", "step_count", "gradient_step", "mini_step", "roundings")
 # The `count` of these goes back to zero.
 _CYCLIC = (contrib.ReduceLROnPlateauState, optax.ApplyEvery)
 
+# Compiled, since outside `jit` it would be five operations.
+incremented = jax.jit(optax.safe_increment)
+
 
 class Counted(NamedTuple):
-    """A count for a recipe that has none: after a chain's states, or around any other state."""
+    """An added counter: the last item of a chain's state, or a wrapper around any other state."""
 
-    wrapped: Any
+    wrapped: PyTree
     roundings: Array
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> PyTree:
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self.wrapped, name)
 
 
-def _counts(state: Any) -> list[Array]:
+def _counts(state: PyTree) -> list[Array]:
     return [
         getattr(record, field)
         for record in records(state)
         if type(record).__module__.startswith(("optax.", "sgdx."))
         and not isinstance(record, _CYCLIC)
         for field in _COUNTS
-        if field in record._fields and getattr(getattr(record, field), "shape", None) == ()
+        if field in record._fields and _is_scalar(getattr(record, field))
     ]
 
 
-def noise_key(state: Any) -> Array:
-    return step_key(_counts(state))
+def _is_scalar(x: object) -> bool:
+    return isinstance(x, int) or getattr(x, "shape", None) == ()
 
 
-def with_counter(state: Any) -> Any:
-    if _counts(state):
+def noise_key(state: PyTree, counter: Array | None) -> Array:
+    return step_key(_counts(state) if counter is None else [*_counts(state), counter])
+
+
+def first_counter(state: PyTree) -> Array | None:
+    """Zero, or None if the state has a count of its own."""
+    return None if _counts(state) else jnp.zeros((), jnp.int32)
+
+
+def joined(state: PyTree, counter: Array | None) -> PyTree:
+    if counter is None:
         return state
-    zero = jnp.zeros((), jnp.int32)
-    return (*state, Counted(None, zero)) if type(state) is tuple else Counted(state, zero)
+    return (*state, Counted(None, counter)) if type(state) is tuple else Counted(state, counter)
 
 
-def detach(state: Any) -> tuple[Any, Callable[[Any], Any]]:
-    """The state without what `with_counter` added, and a function that adds it one step on."""
+def split(state: PyTree) -> tuple[PyTree, Array | None]:
+    """The arguments of `joined`."""
     if isinstance(state, Counted):
-        return state.wrapped, lambda new: Counted(new, optax.safe_increment(state.roundings))
-    if (
-        type(state) is tuple
-        and state
-        and isinstance(state[-1], Counted)
-        and state[-1].wrapped is None
-    ):
-        return state[:-1], lambda new: (*new, detach(state[-1])[1](None))
-    return state, lambda new: new
+        return state.wrapped, state.roundings
+    last = state[-1] if type(state) is tuple and state else None
+    if isinstance(last, Counted) and last.wrapped is None:
+        return state[:-1], last.roundings
+    return state, None

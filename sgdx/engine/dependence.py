@@ -69,7 +69,7 @@ def through(closed: ClosedJaxpr, given: Sequence[Effect]) -> list[Effect]:
 
 
 class TracedUpdate:
-    """The jaxpr of a function from `(updates, state)` to new ones. A state's arrays go by place."""
+    """The jaxpr of a link's update. Updates are named by path, and a state's arrays by index."""
 
     def __init__(
         self, update: Callable[[PyTree, PyTree], PyTree], updates: PyTree, state: PyTree

@@ -7,6 +7,7 @@ link that changes the steps must change that offset alike.
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -71,8 +72,16 @@ class Evaluation(NamedTuple):
             iterates[path] = iterates[path]._replace(point=point)
         return self._replace(iterates=iterates)
 
+    def scaled(self, params: PyTree, factor: Array) -> Self:
+        """Once a link has multiplied the steps by `factor`."""
+
+        def change(offsets: PyTree) -> PyTree:
+            return jax.tree.map(lambda x: x * factor.astype(x.dtype), offsets)
+
+        return self.after(params, Effect.SCALED, change)
+
     def with_iterates(self, iterates: Mapping[Path, Iterate]) -> Self:
-        """An earlier rule's iterate stays, since by now it is unknown."""
+        """An earlier rule's entry wins: this rule has made it unknown, which must be an error."""
         return self._replace(iterates={**iterates, **self.iterates})
 
     def weights(self, params: PyTree) -> PyTree:

@@ -20,7 +20,7 @@ from jax import Array
 from sgdx import _trees
 from sgdx._trees import Path, PyTree
 from sgdx.engine.dependence import Effect, TracedUpdate, later_rounding, through
-from sgdx.state.format import State, records
+from sgdx.state.format import records
 
 # These hand on the updates of what they wrap as they are, or else zeros.
 _TRANSPARENT = {
@@ -50,8 +50,9 @@ _REASONS = {
     "optax.chain(optax.lookahead(...), sgdx.round_stochastically())",
 }
 
-# Part of `jit`'s key, so that a trace with stand-ins for links is never run. Its value is what
-# the trace is for: "rounding", "moments" or "average".
+# Set while the guard traces other links, to what it is checking: "rounding", "moments" or
+# "average". Links of sgdx then act as stand-ins. It is part of `jit`'s cache key, so such a trace
+# is never run.
 _probe = jax.make_user_context(None)
 
 Effects: TypeAlias = dict[Path, Effect]
@@ -64,7 +65,9 @@ class Guarded(Protocol):
     @property
     def rounds(self) -> bool: ...
     @property
-    def only_watches(self) -> bool: ...
+    def keeps_moments(self) -> bool: ...
+    @property
+    def keeps_updates(self) -> bool: ...
 
 
 class _Caller(NamedTuple):
@@ -81,7 +84,7 @@ class _Chain(NamedTuple):
     after: list[tuple[Update, PyTree]]
     updates: PyTree
     params: PyTree
-    keywords: dict[str, Any]
+    keywords: dict[str, object]
 
 
 class _UnknownOptaxError(RuntimeError):
@@ -109,20 +112,20 @@ def guarded(
     if _probe.value:
         if link.rounds and _probe.value == "rounding":
             return jax.tree.map(later_rounding, grads), state
-        return grads if link.only_watches else jax.tree.map(lambda x: x * x, grads), state
+        return grads if link.keeps_updates else jax.tree.map(lambda x: x * x, grads), state
     stack, unrounded = list(_callers()), frozenset[Path]()
     if stack and any("averaged" in x._fields for x in records(state)):
         _check_average(stack, params)
-    if stack and (link.rounds or any(isinstance(x, State) for x in records(state))):
+    if stack and (link.rounds or link.keeps_moments):
         unknown = _trees.by_path(grads) if params is None and has_16_bits else ()
         unrounded = _rounded_later(stack, [*unknown] or _narrow(params))
     return update(unrounded)
 
 
 def _callers() -> Iterator[_Caller]:
-    """Innermost first. What optax calls its inner functions does not matter."""
+    """The optax transformations that are calling this link, innermost first."""
     frame = inspect.currentframe()
-    # Inside a link of sgdx the weights are float32, and that link answers for the rounding.
+    # An optax link inside an sgdx link sees float32 weights, and the outer link does the rounding.
     while frame and (module := str(frame.f_globals.get("__name__"))) != "sgdx.links.foreign":
         if module.startswith("optax.") and not module.startswith(_HELPERS):
             yield _Caller(frame.f_code.co_qualname.partition(".")[0], frame)
@@ -180,9 +183,9 @@ def _rounded_later(stack: Sequence[_Caller], own: Sequence[Path]) -> frozenset[P
 
 
 def _flatten_hides_16_bits(stack: Sequence[_Caller]) -> bool:
-    """Whether one wider leaf has made the whole vector wide, so that the link will not round it.
+    """Whether `flatten` has joined 16-bit and wider leaves into a vector that will not be rounded.
 
-    `flatten` keeps only the gradients' tree, so that tells, unless an outer chain has the weights.
+    It reads the weights' types from an outer chain if there is one, and else from the gradients.
     """
     outer = list(itertools.dropwhile(lambda x: x.name != "flatten", stack))
     try:
@@ -194,7 +197,7 @@ def _flatten_hides_16_bits(stack: Sequence[_Caller]) -> bool:
 
 
 def _check_average(stack: Sequence[_Caller], params: PyTree) -> None:
-    """Raise if what an average of the weights takes for their step has yet to be changed."""
+    """Raise if a later link changes the step that `average_weights` has already taken in."""
     weights = _trees.by_path(params).items()
     effects = {path: Effect.KEPT for path, w in weights if _trees.is_trainable(w)}
     try:
@@ -215,11 +218,7 @@ def _check_average(stack: Sequence[_Caller], params: PyTree) -> None:
 def _check_moments(name: str, chain: _Chain, own: Collection[Path]) -> None:
     """Raise if an earlier link's updates rest on a 16-bit array that it adds to at each step."""
     for update, state in chain.before:
-        # sgdx's own moments are rounded stochastically.
-        ours = {id(x) for s in records(state) if isinstance(s, State) for x in jax.tree.leaves(s)}
-        narrow = [
-            i for i, x in enumerate(jax.tree.leaves(state)) if _is_narrow(x) and id(x) not in ours
-        ]
+        narrow = [i for i, x in enumerate(jax.tree.leaves(state)) if _is_narrow(x)]
         if narrow and _has_stuck_moments(update, state, chain, narrow, own):
             raise ValueError(
                 f"optax's {name} would lose the small steps of 16-bit weights: a link before the "
@@ -234,11 +233,13 @@ def _has_stuck_moments(
     def step(updates: PyTree, state: PyTree) -> tuple[PyTree, PyTree]:
         return update(updates, state, chain.params, **chain.keywords)
 
+    # `lookahead` takes the gradients of the fast weights, and gives updates for both.
+    given = getattr(chain.updates, "fast", chain.updates)
     try:
         with _probe("moments"), jax.numpy_dtype_promotion("standard"):
-            traced = TracedUpdate(step, chain.updates, state)
+            traced = TracedUpdate(step, given, state)
     except (TypeError, ValueError):
-        # It takes another tree than it gives, as `lookahead` does, so it cannot be cleared.
+        # Its input and output are different trees, so it cannot be checked.
         return True
     in_state = traced.effects(state=narrow)[1]
     in_updates = traced.effects(state={i for i in narrow if in_state[i] > Effect.KEPT})[0]
@@ -306,7 +307,7 @@ def _after_followers(chain: _Chain, effects: Effects, purpose: str) -> Effects:
     return dict(zip(watched, through(jaxpr, [effects[path] for path in watched]), strict=True))
 
 
-def _as_update(w: Any, g: Any) -> Any:
+def _as_update(w: PyTree, g: PyTree) -> PyTree:
     """An array with the type of a weight's update."""
     is_trained = _trees.is_trainable(w) and _trees.is_trainable(g)
     return w.astype(jnp.result_type(w, g)) if is_trained else w

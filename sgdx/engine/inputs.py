@@ -1,20 +1,20 @@
-"""Checks a step's gradients against its weights, and makes the leaves of its flow."""
+"""Checks a step's gradients against its weights, and makes a `Leaf` of each pair."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from sgdx import _trees
-from sgdx._trees import PyTree, promoted
-from sgdx.engine.leaf import Leaf
+from sgdx._trees import PyTree, TreeDef, promoted
+from sgdx.engine.passes import Leaf
 from sgdx.engine.rows import sum_duplicates
 
 
 def gradients(
-    given: Sequence[Any], like: Sequence[Any], treedef: Any, has_weights: bool
-) -> list[Any]:
+    given: Sequence[Array | None], like: Sequence[object], treedef: TreeDef, has_weights: bool
+) -> list[Array | None]:
     """The gradients, with None for each leaf that is to stay as it is."""
     used = []
     for i, (g, x) in enumerate(zip(given, like, strict=True)):
@@ -29,36 +29,31 @@ def gradients(
     return used
 
 
-def leaves(treedef: Any, grads: Sequence[Any], params: PyTree, ids: Any) -> list[Leaf]:
+def leaves(
+    treedef: TreeDef,
+    grads: Sequence[Array | None],
+    params: PyTree,
+    ids: Sequence[Array | None] | None,
+) -> list[Leaf]:
     given = grads if params is None else _trees.flatten(params)[0]
     found = []
     for position, path in enumerate(_trees.paths(treedef)):
-        g, own_ids = grads[position], ids and ids[position]
-        w: Any = (
-            given[position] if params is not None and _trees.is_trainable(given[position]) else None
-        )
+        g, own_ids = grads[position], ids[position] if ids else None
+        is_weight = params is not None and _trees.is_trainable(given[position])
+        w = given[position] if is_weight else None
         dtype = promoted(jnp.float32, *[x.dtype for x in (w, g) if x is not None][:1])
         gradient_dtype = dtype if g is None else g.dtype
         if g is not None and w is not None:
             _check(g, w, own_ids, _trees.name(path))
         if g is None or (own_ids is not None and own_ids.size == 0):
             g = own_ids = None
-        elif own_ids is not None:
+        elif own_ids is not None and w is not None:
             own_ids, g = sum_duplicates(own_ids, g.astype(dtype), w)
         found.append(Leaf(position, path, given[position], g, w, own_ids, dtype, gradient_dtype))
     return found
 
 
-def check_writable(moving: Sequence[Leaf]) -> None:
-    for leaf in moving:
-        if leaf.w is not None and leaf.w.dtype.itemsize < 2:
-            raise TypeError(
-                f"the weight at {_trees.name(leaf.path)} is {leaf.w.dtype}; sgdx trains 16 bits "
-                "and wider. Freeze it with optax.set_to_zero(), after any other link of optax"
-            )
-
-
-def _check(g: Any, w: Any, ids: Any, where: str) -> None:
+def _check(g: Array, w: Array, ids: Array | None, where: str) -> None:
     needed = w.shape if ids is None else ids.shape + w.shape[1:]
     if g.shape != needed:
         raise ValueError(

@@ -1,100 +1,127 @@
 """`Link`: an optax transformation whose work can join that of its neighbours in one pass."""
 
-import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, Self, TypeAlias
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
+from jax import Array
 
 from sgdx import _trees
-from sgdx._trees import Frame, Path, PyTree, Static
+from sgdx._static import Frame
+from sgdx._trees import Path, PyTree, TreeDef
 from sgdx.engine import counting, guard, inputs
 from sgdx.engine.dependence import Effect
 from sgdx.engine.evaluation import Evaluation
-from sgdx.engine.flow import Flow
-from sgdx.engine.leaf import Ending
 from sgdx.engine.rows import ids_by_leaf
+from sgdx.engine.settings import Settings, from_frame
+from sgdx.engine.updates import Updates
+from sgdx.engine.write import Output, write
 from sgdx.kernel import support
 from sgdx.state.format import State, records
-
-# Gives a link's new state, once the flow has been written.
-Finish: TypeAlias = Callable[[], Any]
+from sgdx.state.rounding import Seeds, salts
 
 
-class Link(optax.GradientTransformationExtraArgs):
+class Link(Settings, optax.GradientTransformationExtraArgs):
     """An `optax.GradientTransformationExtraArgs` that also has `step` and `eval_params`.
 
     `init(params)` gives a state, and `update(grads, state, params)` gives `(updates, state)` for
     `apply_updates`. Keywords meant for other links are ignored. Outside `jit`, `update` and
-    `step` compile themselves. Links with equal settings are equal, and can be pickled.
+    `step` compile themselves, but call your own functions as Python at each step. Links with equal
+    settings are equal, and can be pickled.
     """
 
-    settings: Any
+    # Whether a recipe with no count of steps is given one even if no weight is 16-bit.
+    always_counts: ClassVar[bool] = True
+    # If False, `update` ignores a `params` that is not shaped like the gradients, as optax would.
+    reads_weights: ClassVar[bool] = True
 
-    def __new__(cls, settings: Any = None) -> Self:
-        # A tuple's items are fixed before it exists, so they find it through the closure.
-        def init(params: PyTree) -> Any:
+    def __new__(cls, *settings: object, **named_settings: object) -> Self:
+        # `init` and `update` are the tuple's items, so they are built first and close over `self`.
+        def init(params: PyTree) -> PyTree:
             """The state before the first step."""
             return self._init(params)
 
-        def update(updates: PyTree, state: Any, params: PyTree = None, **extra_args: Any) -> Any:
+        def update(
+            updates: PyTree, state: PyTree, params: PyTree = None, **extra_args: object
+        ) -> tuple[PyTree, PyTree]:
             """`(updates, state)`, where the updates are for `optax.apply_updates`."""
             return self._update(updates, state, params, extra_args)
 
         self = tuple.__new__(cls, (init, update))
-        self.settings = settings
         return self
 
-    def __init_subclass__(cls) -> None:
-        jax.tree_util.register_static(cls)
+    # What every link defines.
 
-    # What a subclass defines.
-
-    def start(self, params: PyTree) -> Any:
-        """The link's own first state."""
+    def first_state(self, params: PyTree) -> PyTree:
+        """The link's own state before the first step."""
         raise NotImplementedError
 
-    def apply(self, flow: Flow, state: Any) -> Finish:
-        """Add the link's work to the flow."""
+    def apply(self, updates: Updates, state: PyTree) -> tuple[Updates, PyTree]:
+        """The updates with the link's work added, and its new state."""
         raise NotImplementedError
 
-    def evaluate(self, state: Any, params: PyTree, found: Evaluation) -> Evaluation:
-        """What earlier links have found of the weights to evaluate, and this link's part.
+    # What a link may redefine.
+
+    @property
+    def rounds(self) -> bool:
+        """Whether its updates are steps to add to the weights, not directions for another link."""
+        return any(link.rounds for link in self.children)
+
+    @property
+    def keeps_moments(self) -> bool:
+        """Whether it holds moments that it rounds stochastically if they are 16-bit."""
+        return any(link.keeps_moments for link in self.children)
+
+    @property
+    def keeps_updates(self) -> bool:
+        """Whether it hands on the updates as they came, but for rounding."""
+        return False
+
+    @property
+    def calls_keywords(self) -> bool:
+        """Whether it may call a function that it gets as a keyword, as a line search does."""
+        return any(link.calls_keywords for link in self.children)
+
+    def evaluate(self, state: PyTree, params: PyTree, found: Evaluation) -> Evaluation:
+        """This link's part in `eval_params`, given what the links before it have found.
 
         By default the link is taken to change each update with no memory of others, as a clip does.
         """
 
         def change(offsets: PyTree) -> PyTree:
-            return self._advance(offsets, state, params, None, {}, "direction")[1]
+            return self._run(offsets, state, params, None, {}, Output.DIRECTIONS)[1]
 
-        return found if self.only_watches else found.after(params, Effect.CHANGED, change)
+        return found if self.keeps_updates else found.after(params, Effect.CHANGED, change)
 
     def frozen(self, params: PyTree, unread: bool = False) -> set[Path]:
         """The leaves that it never moves; with `unread`, those whose gradients it never reads."""
         return set()
 
-    @property
-    def rounds(self) -> bool:
-        """Whether its updates are steps to add to the weights, not directions for another link."""
-        return False
-
-    @property
-    def only_watches(self) -> bool:
-        """Whether it hands on the updates as they came, but for rounding."""
-        return False
-
-    def like_weights(self, state: Any) -> PyTree:
-        """A tree in the state that tells the weights' structure, if there is one."""
+    def like_weights(self, state: PyTree) -> PyTree:
+        """A tree in the state that is shaped like the weights, or None."""
         return None
+
+    def prepare(
+        self, grads: PyTree, state: PyTree, params: PyTree, keywords: Mapping[str, object]
+    ) -> tuple[PyTree, PyTree]:
+        """An outermost link's work on gradients that are not yet shaped like the weights."""
+        return grads, state
 
     # What users call.
 
     def step(
-        self, grads: PyTree, state: Any, params: PyTree, *, rows: PyTree = None, **extra_args: Any
-    ) -> tuple[Any, PyTree]:
+        self,
+        grads: PyTree,
+        state: PyTree,
+        params: PyTree,
+        *,
+        rows: PyTree = None,
+        **extra_args: object,
+    ) -> tuple[PyTree, PyTree]:
         """`update` and `optax.apply_updates` in one pass.
 
         Args:
@@ -116,160 +143,143 @@ class Link(optax.GradientTransformationExtraArgs):
         """
         if params is None:
             raise ValueError("step needs the weights: call step(grads, state, params)")
-        return self._advance(grads, state, params, rows, extra_args, "weight")
+        return self._run(grads, state, params, rows, extra_args, Output.WEIGHTS)
 
-    def eval_params(self, state: Any, params: PyTree) -> PyTree:
+    def eval_params(self, state: PyTree, params: PyTree) -> PyTree:
         """The weights to evaluate: their average, Nesterov's true iterate, or else `params`."""
-        return self.evaluate(counting.detach(state)[0], params, Evaluation({}, {})).weights(params)
+        return self.evaluate(counting.split(state)[0], params, Evaluation({}, {})).weights(params)
 
-    def _init(self, params: PyTree) -> Any:
-        state = self.start(params)
-        return counting.with_counter(state) if self.rounds else state
+    def _init(self, params: PyTree) -> PyTree:
+        state = self.first_state(params)
+        is_needed = (self.rounds and self.always_counts) or self._rounds_16_bits(params)
+        return counting.joined(state, counting.first_counter(state) if is_needed else None)
 
-    def _update(self, grads: PyTree, state: Any, params: PyTree, keywords: dict[str, Any]) -> Any:
+    def _rounds_16_bits(self, params: PyTree) -> bool:
+        return (self.rounds or self.keeps_moments) and _trees.has_16_bits(params)
+
+    def _update(
+        self, grads: PyTree, state: PyTree, params: PyTree, keywords: dict[str, object]
+    ) -> tuple[PyTree, PyTree]:
         if keywords.pop("rows", None) is not None:
             raise ValueError(
                 "rows= works with opt.step only, since an update is as large as its table. "
                 "sgdx.chain has step"
             )
-        has_16_bits = params is None and _has_16_bit_weights(grads, state)
+        if not self.reads_weights and _shapes(params) != _shapes(grads):
+            params = None
+        has_16_bits = params is None and self._implies_16_bit_weights(grads, state)
         if has_16_bits and self.rounds:
             raise ValueError(
                 "rounding a 16-bit update needs the weights: call update(grads, state, params)"
             )
-        ending: Ending = "update" if self.rounds else "direction"
+        output = Output.UPDATES if self.rounds else Output.DIRECTIONS
 
-        def update(unrounded: frozenset[Path]) -> tuple[PyTree, Any]:
-            return self._advance(grads, state, params, None, keywords, ending, unrounded)[::-1]
+        def update(unrounded: frozenset[Path]) -> tuple[PyTree, PyTree]:
+            new_state, updates = self._run(grads, state, params, None, keywords, output, unrounded)
+            return updates, new_state
 
         return guard.guarded(self, update, grads, state, params, has_16_bits)
 
-    def _advance(
+    def _implies_16_bit_weights(self, grads: PyTree, state: PyTree) -> bool:
+        """Whether the weights seem to be 16-bit, by the best evidence that there is."""
+        own, counter = counting.split(state)
+        if known := [x.narrowest for x in records(own) if isinstance(x, State)]:
+            return _trees.has_16_bits(known)
+        if not self.always_counts and counting.first_counter(own) is not None:
+            return counter is not None
+        like = self.like_weights(own)
+        return _trees.has_16_bits(grads if like is None else like)
+
+    def _run(
         self,
         grads: PyTree,
-        state: Any,
+        state: PyTree,
         params: PyTree,
         rows: PyTree,
-        keywords: Any,
-        ending: Ending,
+        keywords: Mapping[str, object],
+        output: Output,
         unrounded: frozenset[Path] = frozenset(),
-    ) -> tuple[Any, PyTree]:
+    ) -> tuple[PyTree, PyTree]:
+        """The new state and the outputs. This part lines up the trees, and is never compiled."""
         if isinstance(params, State):
             raise TypeError(
                 "params is an optimizer's state; the arguments are (grads, state, params)"
             )
+        state, counter = counting.split(state)
+        grads, state = self.prepare(grads, state, params, keywords)
         reference = self.like_weights(state) if params is None else params
         leaves, treedef = _trees.flatten(grads if reference is None else reference)
         given = _trees.align(grads, treedef, "grads", "state" if params is None else "params")
         used = inputs.gradients(given, leaves, treedef, has_weights=params is not None)
         ids = None if rows is None else ids_by_leaf(rows, leaves, treedef)
-        own_frame, own_numbers = self._frame
-        # A function may read anything, so what was traced with it cannot be used again.
-        functions = {name for name, x in keywords.items() if any(map(callable, jax.tree.leaves(x)))}
-        passes_on = any(isinstance(x, Static) for x in own_frame.others.value.values())
-        keywords = {
-            k: _traceable(x) for k, x in keywords.items() if passes_on or k not in functions
-        }
-        frame, numbers = Frame.of((params, keywords))
-        compile_step = _compiled.__wrapped__ if functions and passes_on else _compiled
-        step = compile_step(
-            own_frame, frame, treedef, ending, unrounded, support.copies_weights(used)
-        )
-        state, outputs = step(own_numbers, numbers, used, state, ids)
+        step = _Step(treedef, output, unrounded, support.copies_weights(used))
+        numbers = {k: x for k, x in keywords.items() if not any(map(callable, jax.tree.leaves(x)))}
+        if self.runs_user_code or (len(numbers) < len(keywords) and self.calls_keywords):
+            # Such code may read anything, so a trace that was made with it cannot be used again.
+            operands = jax.tree.map(_as_array, (used, state, counter, ids))
+            weights = jax.tree.map(lambda w: w if type(w) is int else _as_array(w), params)
+            state, outputs = step.take(self, weights, keywords, *operands)
+        else:
+            numbers = jax.tree.map(lambda x: np.asarray(x) if type(x) is int else x, numbers)
+            (own_frame, settings), (frame, arguments) = self.frame, Frame.of((params, numbers))
+            compiled = _compiled(step, own_frame, frame)
+            state, outputs = compiled(settings, arguments, used, state, counter, ids)
         for i, x in enumerate(leaves):
-            if outputs[i] is None and ending == "weight":
+            if outputs[i] is None and output is Output.WEIGHTS:
                 outputs[i] = x
             elif outputs[i] is None:
                 like = given[i] if x is None and params is None else x
                 outputs[i] = _trees.zero_update(like, is_weight=params is not None)
         return state, treedef.unflatten(outputs)
 
-    @functools.cached_property
-    def _frame(self) -> tuple[Frame, list[Any]]:
-        return Frame.of(_opened(self))
-
-    @functools.cached_property
-    def _identity(self) -> Static:
-        return Static(_opened(self))
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Link) and self._identity == other._identity
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
-
-    def __hash__(self) -> int:
-        return hash(self._identity)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuilt, (type(self), self.settings)
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.settings})"
-
     def _replace(self, **functions: Any) -> optax.GradientTransformationExtraArgs:  # type: ignore[override]
         """With another `init` or `update` it is a plain optax transformation."""
         return optax.GradientTransformationExtraArgs(*self)._replace(**functions)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class _Opened:
-    """A link as a tree, so that the numbers in its settings can be traced."""
+class _Step(NamedTuple):
+    """What is static in a step, besides the link. The fields are as for `write`."""
 
-    kind: type[Link] = dataclasses.field(metadata={"static": True})
-    settings: Any
+    treedef: TreeDef
+    output: Output
+    unrounded: frozenset[Path]
+    xla_adds: bool
 
-
-def _opened(tree: Any) -> Any:
-    def one(x: Any) -> Any:
-        return _Opened(type(x), _opened(x.settings)) if isinstance(x, Link) else x
-
-    return jax.tree.map(one, tree, is_leaf=lambda x: isinstance(x, Link))
-
-
-def _closed(tree: Any) -> Any:
-    def one(x: Any) -> Any:
-        return _rebuilt(x.kind, _closed(x.settings)) if isinstance(x, _Opened) else x
-
-    return jax.tree.map(one, tree, is_leaf=lambda x: isinstance(x, _Opened))
-
-
-def _rebuilt(kind: type[Link], settings: Any) -> Link:
-    return Link.__new__(kind, settings)
-
-
-def _has_16_bit_weights(grads: PyTree, state: Any) -> bool:
-    """The state of optax's own links does not tell, so with only those the gradients must."""
-    known = [x.narrowest for x in records(state) if isinstance(x, State)]
-    return any(_trees.is_16_bit(getattr(x, "dtype", None)) for x in known or jax.tree.leaves(grads))
+    def take(
+        self,
+        link: Link,
+        params: PyTree,
+        keywords: Mapping[str, object],
+        grads: list[Array | None],
+        state: PyTree,
+        counter: Array | None,
+        ids: list[Array | None] | None,
+    ) -> tuple[PyTree, list[Any]]:
+        if counter is None and link._rounds_16_bits(params):
+            # A run that optax began may have no count.
+            counter = counting.first_counter(state)
+        leaves = inputs.leaves(self.treedef, grads, params, ids)
+        seeds = Seeds(counting.noise_key(state, counter), salts(leaf.path for leaf in leaves))
+        updates, state = link.apply(Updates(self.treedef, leaves, params, keywords, seeds), state)
+        state, outputs = write(updates, state, self.output, self.unrounded, self.xla_adds)
+        counter = None if counter is None else counting.incremented(counter)
+        return counting.joined(state, counter), outputs
 
 
-def _traceable(keyword: Any) -> Any:
-    return jax.tree.map(lambda x: np.asarray(x) if type(x) is int else x, keyword)
-
-
-# Bounded, since an optimizer with a newly made schedule is a new key each time.
 @functools.lru_cache(maxsize=32)
-def _compiled(
-    own_frame: Frame,
-    frame: Frame,
-    treedef: Any,
-    ending: Ending,
-    unrounded: frozenset[Path],
-    adds_apart: bool,
-) -> Any:
+def _compiled(step: _Step, own_frame: Frame, frame: Frame) -> Callable[..., Any]:
     @jax.jit
-    def sgdx_step(own_numbers: Any, numbers: Any, grads: Any, state: Any, ids: Any) -> Any:
-        link: Link = _closed(own_frame.fill(own_numbers))
-        params, keywords = frame.fill(numbers)
-        leaves = inputs.leaves(treedef, grads, params, ids)
-        flow = Flow(treedef, leaves, params, keywords, counting.noise_key(state))
-        own_state, restore_counter = counting.detach(state)
-        finish = link.apply(flow, own_state)
-        if ending != "direction":
-            inputs.check_writable(flow.moving)
-        outputs = flow.write(ending, unrounded, adds_apart)
-        return restore_counter(finish()), outputs
+    def sgdx_step(settings: list[Array], arguments: list[Array], *operands: PyTree) -> PyTree:
+        params, keywords = frame.fill(arguments)
+        return step.take(from_frame(own_frame, settings), params, keywords, *operands)
 
     return sgdx_step
+
+
+def _shapes(tree: PyTree) -> dict[Path, object]:
+    return {path: getattr(x, "shape", None) for path, x in _trees.by_path(tree).items()}
+
+
+def _as_array(x: object) -> object:
+    """What `jit` would make of a number. Anything else stays."""
+    return jnp.asarray(x) if isinstance(x, int | float | complex | np.number | np.ndarray) else x

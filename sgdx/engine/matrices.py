@@ -1,31 +1,38 @@
-"""Runs a rule of matrix scope: leaves become stacks of matrices, which devices share out."""
+"""Runs a rule of matrix scope: leaves become batches of matrices, divided among the devices."""
 
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
-from sgdx.engine.flow import Flow
-from sgdx.engine.leaf import Leaf, StageFunction, Stored
+from sgdx import _trees
+from sgdx._trees import PyTree
+from sgdx.engine.passes import Bound, Leaf, call_compiled
+from sgdx.engine.updates import Trees, Updates
 from sgdx.kernel.fuse import Arrays
 from sgdx.kernel.portable import flat_index
 from sgdx.rules.plan import Matrix
-from sgdx.state.rounding import Noise
+from sgdx.state.layout import Layout
+from sgdx.state.rounding import Noise, Seeds
 
-# One CPU is faster at matrices of this many elements one by one than as a batch.
+# From this many elements, one CPU is faster on each matrix alone than on a batch.
 _LARGE = 256 * 256
 # A batch is padded to a multiple of the devices, but to no more than this many times its length.
 _MOST_PADDING = 4
 
 
 class _Operands(NamedTuple):
-    """The arrays of a leaf, of a stack of matrices, or of one matrix."""
+    """The arrays of a leaf, of a stack of matrices, or of one matrix.
+
+    `stored` are shaped like the weight, and `own_shaped` as the rule's `shapes` say.
+    """
 
     x: Array
     w: Array | None
@@ -34,51 +41,39 @@ class _Operands(NamedTuple):
 
 
 def run(
-    flow: Flow,
-    function: StageFunction,
-    scalars: Any,
-    stored: Stored,
-    axes: Mapping[int, Matrix],
-    own_shaped: Collection[str],
-    reads_weight: bool,
-) -> None:
-    """Apply a stage to each matrix of each moving leaf, and replace its update and stored arrays.
-
-    Args:
-        axes: each leaf's, by position.
-        own_shaped: the stored arrays whose shape is the stack's, followed by their own.
-        reads_weight: whether the stage needs `w`, which is otherwise not worth moving about.
-    """
-    flow.updates()
-    groups: dict[Any, list[Leaf]] = defaultdict(list)
-    for leaf in flow.moving:
+    updates: Updates, layout: Layout, function: Bound, scalars: PyTree, trees: Trees
+) -> tuple[Updates, Trees]:
+    """Apply a stage to each matrix of each moving leaf, now: the new updates and stored trees."""
+    updates, stored, rule = updates.evaluated()[0], dict(updates.by_leaf(trees)), layout.rule
+    axes = {leaf.position: layout.matrix(leaf.path, leaf.x.shape) for leaf in updates.moving}
+    groups: dict[Hashable, list[Leaf]] = defaultdict(list)
+    for leaf in updates.moving:
         sides = axes[leaf.position].shape(leaf.x.shape)[1:]
         is_alone = math.prod(sides) >= _LARGE and _is_one_cpu(leaf.x)
         types = tuple((name, x.dtype) for name, x in stored[leaf.position].items())
-        groups[sides, leaf.dtype, types, is_alone and leaf.position].append(leaf)
+        groups[sides, leaf.dtype, types, leaf.position if is_alone else None].append(leaf)
 
     def operands(leaf: Leaf) -> _Operands:
         arrays = stored[leaf.position]
         return _Operands(
             leaf.x.astype(leaf.dtype),
-            leaf.w.astype(leaf.dtype) if reads_weight and leaf.w is not None else None,
-            {name: x for name, x in arrays.items() if name not in own_shaped},
-            {name: x for name, x in arrays.items() if name in own_shaped},
+            # On a mesh the weight would have to travel, so it is left out unless it is read.
+            leaf.w.astype(leaf.dtype) if rule.takes("w") and leaf.w is not None else None,
+            {name: x for name, x in arrays.items() if name not in rule.shapes},
+            {name: x for name, x in arrays.items() if name in rule.shapes},
         )
 
-    # Compiled, so that it is traced once for each shape.
-    one_matrix = jax.jit(functools.partial(_one_matrix, function))
+    done = []
     for group in groups.values():
-        advance = functools.partial(
-            _advance,
-            one_matrix,
-            [axes[leaf.position] for leaf in group],
-            [leaf.position for leaf in group],
-        )
+        positions = tuple(leaf.position for leaf in group)
+        batch = Bound(_one_batch, (function, tuple(map(axes.get, positions)), positions))
         before = [operands(leaf) for leaf in group]
-        after = _keeping_shardings(advance, before, (scalars, flow.seeds), flow.when)
+        gated = Bound(_keeping_shardings, (batch,))
+        after = call_compiled(gated, updates.seeds, before, scalars, updates.when)
         for leaf, new in zip(group, after, strict=True):
-            leaf.x, stored[leaf.position] = new.x, new.stored | new.own_shaped
+            stored[leaf.position] = new.stored | new.own_shaped
+            done.append(leaf.changed(x=new.x))
+    return updates.with_leaves(done), _trees.as_trees([*stored.values()], updates.treedef, trees)
 
 
 def _is_one_cpu(x: Array) -> bool:
@@ -86,11 +81,12 @@ def _is_one_cpu(x: Array) -> bool:
 
 
 def _keeping_shardings(
-    advance: Callable[..., Any], before: list[_Operands], scalars: Any, when: Array | None
+    advance: Bound, seeds: Seeds, before: list[_Operands], own_scalars: PyTree, when: Array | None
 ) -> list[_Operands]:
-    """`advance(before, scalars)`, sharded like `before`. Unless `when` holds, no work is done."""
+    """A batch's results, sharded like its operands. Unless `when` holds, no work is done."""
+    scalars = own_scalars, seeds
 
-    def gated(before: Any, scalars: Any, when: Array | None) -> Any:
+    def gated(before: list[_Operands], scalars: PyTree, when: Array | None) -> list[_Operands]:
         if when is None:
             return advance(before, scalars)
         return lax.cond(when, advance, lambda before, _: before, before, scalars)
@@ -109,12 +105,12 @@ def _keeping_shardings(
     return jax.tree.map(functools.partial(lax.select, never), before, after)
 
 
-def _advance(
-    one_matrix: Callable[..., _Operands],
+def _one_batch(
+    function: Bound,
     axes: Sequence[Matrix],
     positions: Sequence[int],
     leaves: Sequence[_Operands],
-    scalars: Any,
+    scalars: PyTree,
 ) -> list[_Operands]:
     """One batch, made of the matrices of leaves that are alike."""
     stacks = [_as_stack(leaf, matrix) for leaf, matrix in zip(leaves, axes, strict=True)]
@@ -125,7 +121,7 @@ def _advance(
         [(leaf, i) for leaf, count in zip(positions, counts, strict=True) for i in range(count)],
         np.uint32,
     ).reshape(-1, 2)
-    batch = _map(one_matrix, (batch, places), scalars)
+    batch = _map(functools.partial(_one_matrix, function), (batch, places), scalars)
     ends = np.cumsum(counts)
     return [
         _as_leaf(jax.tree.map(lambda x, a=end - count, b=end: x[a:b], batch), leaf, matrix)
@@ -133,7 +129,9 @@ def _advance(
     ]
 
 
-def _map(function: Callable[..., _Operands], batch: Any, shared: Any) -> _Operands:
+def _map(
+    function: Callable[..., _Operands], batch: tuple[_Operands, ArrayLike], shared: PyTree
+) -> _Operands:
     """`function(item, shared)` over a batch. On a mesh, each device takes a part of it."""
     x = batch[0].x
     if len(x) == 1:
@@ -141,7 +139,7 @@ def _map(function: Callable[..., _Operands], batch: Any, shared: Any) -> _Operan
             lambda y: y[None], function(jax.tree.map(lambda y: y[0], batch), shared)
         )
 
-    def mapped(batch: Any, shared: Any) -> _Operands:
+    def mapped(batch: tuple[_Operands, ArrayLike], shared: PyTree) -> _Operands:
         # On a CPU a loop is as fast, and jaxlib's batched LAPACK calls can deadlock its threads.
         if jax.default_backend() == "cpu":
             return lax.map(lambda item: function(item, shared), batch)
@@ -162,7 +160,9 @@ def _map(function: Callable[..., _Operands], batch: Any, shared: Any) -> _Operan
     )(batch, shared)
 
 
-def _one_matrix(function: StageFunction, item: tuple[_Operands, Array], shared: Any) -> _Operands:
+# Compiled, so that it is traced once for each shape.
+@jax.jit(static_argnums=0)
+def _one_matrix(function: Bound, item: tuple[_Operands, Array], shared: PyTree) -> _Operands:
     (matrix, (position, place)), (scalars, (key, salts)) = item, shared
     index = flat_index(matrix.x.shape) + place * np.uint32(matrix.x.size)
     # Inverted, to differ from the noise of the pass that writes the weight.

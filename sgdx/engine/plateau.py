@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
+from jax.typing import ArrayLike
 
 from sgdx.engine.scalars import as_float
 from sgdx.state.format import PlateauState
@@ -15,13 +16,13 @@ from sgdx.state.format import PlateauState
 class Plateau(NamedTuple):
     """The arguments of `schedules.on_plateau`. `sign` is 1 for "min" and −1 for "max"."""
 
-    init: Any
-    factor: Any
-    patience: Any
-    sign: Any
-    threshold: Any
-    cooldown: Any
-    floor: Any
+    init: ArrayLike
+    factor: ArrayLike
+    patience: ArrayLike
+    sign: ArrayLike
+    threshold: ArrayLike
+    cooldown: ArrayLike
+    floor: ArrayLike
 
     def start(self) -> PlateauState:
         # Not infinity: optax's `sam` blends states arithmetically.

@@ -7,12 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
-from sgdx import _trees
+from sgdx import _frameworks, _trees
+from sgdx._trees import PyTree, TreeDef
 from sgdx.kernel.portable import rows_sharding, take
 
 
-def gather_rows(params: Any, rows: Any) -> Any:
+def gather_rows(params: PyTree, rows: PyTree) -> PyTree:
     """`params` with each table replaced by the rows that its ids pick.
 
     The gradient with respect to the result has one row per id, as `step(..., rows=rows)` takes
@@ -35,13 +37,12 @@ def _gather(table: Array, ids: Array) -> Array:
     return take(table, _in_table(ids, table), mode="fill")
 
 
-def ids_by_leaf(rows: Any, leaves: Sequence[Any], treedef: Any) -> list[Any]:
+def ids_by_leaf(rows: PyTree, leaves: Sequence[Array], treedef: TreeDef) -> list[Array | None]:
     """The ids of each leaf; None where `rows` has None or leaves the leaf out."""
     given = _trees.by_path(rows)
     found = []
     for path, table in zip(_trees.paths(treedef), leaves, strict=True):
-        # Flax boxes an array as the `value` of a Param, and users name the box.
-        ids = given.pop(path[:-1] if path[-1:] == ("value",) and path not in given else path, None)
+        ids = given.pop(path if path in given else _frameworks.unboxed(path), None)
         found.append(None if ids is None else _checked(ids, table, _trees.name(path)))
     for path, ids in given.items():
         if ids is not None:
@@ -52,13 +53,13 @@ def ids_by_leaf(rows: Any, leaves: Sequence[Any], treedef: Any) -> list[Any]:
     return found
 
 
-def _checked(ids: Any, table: Any, name: str) -> Any:
+def _checked(ids: ArrayLike, table: Array, name: str) -> Any:
     if not jnp.issubdtype(jnp.result_type(ids), jnp.integer):
         raise TypeError(f"the ids for {name} must be integers, not {jnp.result_type(ids)}")
     if np.ndim(table) == 0 or len(table) == 0:
         raise ValueError(f"rows has ids for {name}, which has no rows: shape {np.shape(table)}")
     # JAX would wrap a 64-bit id into 32 bits, perhaps onto another row.
-    return ids if isinstance(ids, Array) else np.clip(np.int64(ids), -1, len(table))
+    return ids if isinstance(ids, Array) else np.clip(np.asarray(ids, np.int64), -1, len(table))
 
 
 def _in_table(ids: Array, table: Array) -> Array:
@@ -69,12 +70,12 @@ def _in_table(ids: Array, table: Array) -> Array:
     return jnp.where((ids >= 0) & (ids < len(table)), ids, len(table)).astype(jnp.int32)
 
 
-def _resharded(x: Array, sharding: Any) -> Array:
+def _resharded(x: Array, sharding: jax.NamedSharding | None) -> Array:
     return x if sharding is None else jax.sharding.reshard(x, sharding)
 
 
 def sum_duplicates(ids: Array, g: Array, table: Array) -> tuple[Array, Array]:
-    """One id and one summed gradient for each row touched. Spare places are outside the table."""
+    """Distinct ids, each with its summed gradient. Unused places get ids outside the table."""
     g = _resharded(g, rows_sharding(table, ids.ndim)).reshape(ids.size, *table.shape[1:])
     ids = _in_table(ids, table).ravel()
     # Unrolled, because on a GPU each turn of a loop is a launch.

@@ -1,228 +1,148 @@
-"""A rule with all that one optimizer sets for it, and the state that those settings call for."""
+"""A link's settings: frozen fields, each of which is declared to be traced or static.
+
+The floats and arrays in a traced field are arguments of the compiled step, so new values need no
+new compilation. A static field is part of the step's cache key.
+"""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+import inspect
+from collections.abc import Callable
+from typing import Any, Self, TypeVar, dataclass_transform
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-from jax import Array
 
-from sgdx import _checks, _trees
-from sgdx._trees import Path, PyTree
-from sgdx.engine.plateau import Plateau
-from sgdx.engine.scalars import as_float, value_at, with_products
-from sgdx.kernel.fuse import Arrays
-from sgdx.kernel.portable import flat_index
-from sgdx.rules.plan import Matrix
-from sgdx.rules.rule import Rule, Shape
-from sgdx.state import storage
-from sgdx.state.format import State, zeros_like
-from sgdx.state.moments import Moments, stored_moments
-from sgdx.state.rounding import Noise, salts
-from sgdx.state.storage import CODES, Precision
+from sgdx import _static, _trees
+from sgdx._static import Frame, Static
+from sgdx._trees import PyTree
+
+_LIBRARIES = ("builtins", "jax", "jaxlib", "numpy", "optax", "sgdx")
+T = TypeVar("T")
 
 
-class Settings(NamedTuple):
-    """The arguments of `from_rule`, and what the ports add.
-
-    Attributes:
-        learning_rate: None for a `scale_by_*` transformation.
-        keys: the state's name for each moment that it does not hold under the rule's own.
-        dtypes: the name of a type for each moment that does not follow `precision`.
-        counts_each_leaf: whether `t` leaves out the steps at which a leaf had no gradient.
-        axes: for a rule of matrix scope, a function from a weight's path and shape to its `Matrix`.
-        masks: parameters of the rule that are 1 or 0 for each leaf, each in the forms of `mask`.
-        state_type: `State`, or a subclass that also reads as another library's state.
-        may_ascend: whether the learning rate may be negative.
-    """
-
-    rule: Rule
-    hyperparameters: dict[str, Any]
-    precision: Precision
-    learning_rate: Any
-    weight_decay: Any
-    mask: PyTree
-    multipliers: PyTree
-    initial: dict[str, Any]
-    keys: dict[str, str]
-    dtypes: dict[str, str]
-    counts_each_leaf: bool = False
-    axes: Callable[[Path, Shape], Any] | None = None
-    masks: dict[str, PyTree] | None = None
-    state_type: type[State] = State
-    may_ascend: bool = False
-
-    @property
-    def plateau(self) -> Any:
-        return self.learning_rate if isinstance(self.learning_rate, Plateau) else None
-
-    def rate(self, count: Array, plateau: Any) -> Any:
-        if self.plateau:
-            return self.plateau.rate(plateau)
-        return (
-            None
-            if self.learning_rate is None
-            else value_at(self.learning_rate, count, "learning_rate")
-        )
-
-    def multipliers_by_leaf(self, params: PyTree) -> Array:
-        what = "a tree of rates (if it is a schedule, wrap it in a function)"
-        found = _trees.setting_by_leaf(self.multipliers, params, what)
-        check_multipliers(dict(zip(_trees.by_path(params), found, strict=True)))
-        return jnp.stack([as_float(0 if x is None else x) for x in found] or [0.0])
-
-    def layout(self, weight: np.dtype, shape: Shape | None = None) -> dict[str, np.dtype]:
-        layout = storage.layout(self.rule, self.precision, weight)
-        for name, own in self.rule.shapes.items():
-            if shape is not None and self.rule.scope == "leaf" and own(shape) is None:
-                alone = dataclasses.replace(
-                    self.rule, moments={name: self.rule.moments[name]}, shapes={}
-                )
-                layout |= storage.layout(alone, self.precision, weight)
-        for name, dtype in self.dtypes.items():
-            is_lost = weight.kind == "c" and jnp.dtype(dtype).kind != "c"
-            layout[name] = layout[name] if is_lost else jax.dtypes.canonicalize_dtype(dtype)
-        return layout
-
-    def matrix(self, path: Path, weight: Shape) -> Matrix:
-        """How a rule of matrix scope reads a weight."""
-        if matrix := self.axes and self.axes(path, weight):
-            return matrix
-        if len(weight) != 2:
-            raise ValueError(
-                f"{self.rule.name} works on matrices, but the weight at {_trees.name(path)} has "
-                f"shape {weight}; sgdx.by_plan gives such weights to another optimizer"
-            )
-        return Matrix()
-
-    def _shape(self, name: str, weight: Shape, path: Path) -> Shape:
-        own = self.rule.shapes.get(name)
-        if self.rule.scope == "leaf":
-            shape = own(weight) if own else None
-            return weight if shape is None else tuple(shape)
-        matrix = self.matrix(path, weight)
-        stack = [weight[axis] for axis in matrix.axes(weight)[0]]
-        shape = own(matrix.shape(weight)[1:]) if own else None
-        if own and shape is None:
-            raise ValueError(f'with scope="matrix", shapes must give {name} a shape, not None')
-        return weight if shape is None else (*stack, *shape)
-
-    def first_moments(self, w: Any, path: Path) -> Arrays:
-        dtype = _trees.dtype_of(w)
-        if dtype.itemsize < 2:
-            raise TypeError(
-                f"the weight at {_trees.name(path)} is {dtype}; sgdx trains 16 bits and wider"
-            )
-        shape = getattr(w, "shape", ())
-        layout = self.layout(dtype, shape)
-        zeros = {k: zeros_like(w, x, self._shape(k, shape, path)) for k, x in layout.items()}
-        return self.assigned(zeros, self.initial, path) if self.initial else zeros
-
-    def assigned(self, stored: Arrays, values: Mapping[str, Any], path: Path) -> Arrays:
-        """A leaf's arrays with these moments set, rounded as a step would round them."""
-        return _assigned(self.rule, stored, dict(values), salts([(*path, "assigned")])[0])
-
-    def key(self, name: str) -> str:
-        """What the state calls a moment, or the codes."""
-        return "_".join([*self.rule.moments, CODES]) if name == CODES else self.keys.get(name, name)
-
-    def as_stored(self, moments: Mapping[str, PyTree]) -> dict[str, PyTree]:
-        return {self.key(name): tree for name, tree in moments.items()}
-
-    def moment_trees(self, state: Any) -> dict[str, PyTree]:
-        """The state's trees under the rule's names, once it is seen to fit these settings."""
-        if not isinstance(state, State):
-            raise TypeError(
-                f"state must be what init returned, not {type(state).__name__}. The arguments are "
-                "(grads, state, params), step returns (state, params), and sgdx.convert_state "
-                "takes over a state from optax or sgdx 0.1, or one restored without a template"
-            )
-        own, codes = {self.key(name): name for name in self.rule.moments}, self.key(CODES)
-        coded = [{codes}, {codes, *own}] if storage.has_codes(self.rule) else []
-        if set(state.moments) not in [set(own), *coded]:
-            raise ValueError(
-                f"this state holds the moments {sorted(state.moments)}, but the optimizer is "
-                f"{self.rule.name}, with the moments {sorted(own)}"
-            )
-        needed = {
-            "a learning rate": (state.last_rate, self.learning_rate is not None),
-            "on_plateau": (state.plateau, self.plateau),
-            "products of decay rates": (
-                state.log_products,
-                with_products(self.rule, self.hyperparameters),
-            ),
-            "a count for each leaf": (state.missed, self.counts_each_leaf),
-        }
-        for what, (field, is_needed) in needed.items():
-            if (field is not None) != bool(is_needed):
-                raise ValueError(
-                    f"this state is that of an optimizer {'without' if is_needed else 'with'} "
-                    f"{what}; sgdx.convert_state makes one for this optimizer"
-                )
-        return {own.get(key, CODES): tree for key, tree in sorted(state.moments.items())}
-
-    def check_stored(self, stored: Arrays, like: Array, path: Path, is_weight: bool) -> None:
-        """Raise unless a leaf's arrays suit these settings and its weight, or else its gradient."""
-        where, found = _trees.name(path), {name: x.dtype for name, x in stored.items()}
-        is_sound = found == {CODES: np.uint16} or (
-            found.keys() == self.rule.moments.keys()
-            and all(map(_trees.is_trainable, stored.values()))
-        )
-        weights = [like.dtype] if is_weight else map(np.dtype, "fdFD")
-        layouts = (self.layout(weight, like.shape) for weight in weights)
-        if not is_sound or (self.precision != "auto" and found not in layouts):
-            held = {name: dtype.name for name, dtype in found.items()} or "nothing"
-            raise ValueError(
-                f"the state holds {held} for {where}, "
-                f"which is not state_precision={self.precision!r}. sgdx.convert_state changes a "
-                "state's precision; 8-bit codes cannot be cast or averaged"
-            )
-        for name, x in stored.items():
-            if x.shape != self._shape(name, like.shape, path):
-                raise ValueError(
-                    f"the {'weight' if is_weight else 'gradient'} at {where} has shape "
-                    f"{like.shape}, but its state has shape {x.shape}"
-                )
-            if x.dtype == jnp.float16 and not storage.is_signed(self.rule.moments[name]):
-                raise ValueError(
-                    f"the moment {name} at {where} is float16, whose range is too small for it; "
-                    "use bfloat16 or float32"
-                )
+def static(*, default: object = dataclasses.MISSING) -> Any:
+    """Declares a static field. Any other field is traced."""
+    return dataclasses.field(default=default, metadata={"static": True})
 
 
-def mask_by_leaf(mask: PyTree, params: PyTree) -> Array:
-    found = _trees.setting_by_leaf(mask, params, "mask")
-    for path, x in zip(_trees.by_path(params), found, strict=True):
-        is_bool = x is None or np.result_type(x).kind == "b" or (type(x) is int and x in (0, 1))
-        if not is_bool:
-            raise TypeError(
-                f"mask must be True or False at {_trees.name(path)}, not a number; "
-                "for a decay of its own, give a group its own optimizer with sgdx.partition"
-            )
-    return jnp.array([False if x is None else x for x in found] or [False], bool)
+@dataclass_transform(field_specifiers=(static, dataclasses.field))
+class Settings:
+    """Each subclass is a frozen dataclass that compares, hashes and pickles by its fields."""
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(cls, frozen=True, eq=False)
+        jax.tree_util.register_static(cls)
+
+    def _values(self, is_static: bool | None = None) -> dict[str, object]:
+        fields = dataclasses.fields(self)  # type: ignore[arg-type]
+        wanted = [x for x in fields if is_static in (None, x.metadata.get("static", False))]
+        return {field.name: getattr(self, field.name) for field in wanted}
+
+    def changed(self, **fields: object) -> Self:
+        """A copy with other values in some fields. They are not checked again."""
+        return _rebuilt(type(self), self._values() | fields)
+
+    def recast(self, kind: type[T]) -> T:
+        """The same settings in another class that has the same fields."""
+        return _rebuilt(kind, self._values())
+
+    @functools.cached_property
+    def children(self) -> list[Self]:
+        """The links in its traced fields."""
+        leaves = jax.tree.leaves(self._values(is_static=False), is_leaf=_is_link)
+        return list(filter(_is_link, leaves))
+
+    def mapped(self, change: Callable[[Any], Any]) -> Any:
+        """The result of `change` on this link, once the same has been done to its children."""
+        fields = _map_links(lambda child: child.mapped(change), self._values(is_static=False))
+        return change(self.changed(**fields))
+
+    @functools.cached_property
+    def runs_user_code(self) -> bool:
+        """Whether it holds a function or transformation that may read a user's variables."""
+        return _is_user_code([*self._values().values()])
+
+    @functools.cached_property
+    def frame(self) -> tuple[Frame, list[jax.typing.ArrayLike]]:
+        """Its static part and its traced numbers, which `from_frame` puts together again."""
+        return Frame.of(_as_tree(self))
+
+    @functools.cached_property
+    def _key(self) -> Static:
+        return Static(_as_tree(self))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Settings) and self._key == other._key
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _rebuilt, (type(self), self._values())
 
 
-def check_multipliers(by_path: Mapping[Path, Any]) -> None:
-    rates = {f"the rate at {_trees.name(path)}": x for path, x in by_path.items() if x is not None}
-    _checks.check_numbers(_checks.NON_NEGATIVE, **rates)
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Tree:
+    """A link as a pytree. The link itself has no leaves, so that frameworks leave it alone."""
+
+    kind: type[Settings] = dataclasses.field(metadata={"static": True})
+    static: Static = dataclasses.field(metadata={"static": True})
+    traced: dict[str, object]
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _assigned(rule: Rule, stored: Arrays, values: Mapping[str, Array], salt: Array) -> Arrays:
-    if not stored:
-        return stored
-    if any(jax.typeof(x).memory_space == jax.memory.Space.Host for x in stored.values()):
-        on_device = jax.device_put(stored, jax.memory.Space.Device)
-        return jax.device_put(_assigned(rule, on_device, values, salt), jax.memory.Space.Host)
-    like = next((x for x in stored.values() if x.dtype.itemsize == 2), jnp.zeros(()))
-    floats = [x.dtype for x in (*stored.values(), *values.values()) if _trees.is_trainable(x)]
-    noise = Noise(flat_index(like.shape), salt, jnp.uint32(0))
-    s = Moments(rule, stored, _trees.promoted(jnp.float32, *floats), (noise, jnp.int32(0)))
-    for name, value in values.items():
-        old = getattr(s, name)
-        # Added to zeros, so that it is sharded like them.
-        setattr(s, name, jnp.where(False, old, 0) + value.astype(old.dtype))
-    return stored_moments(s)
+def _is_link(x: object) -> bool:
+    return isinstance(x, Settings | _Tree)
+
+
+def _map_links(change: Callable[[Any], object], tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: change(x) if _is_link(x) else x, tree, is_leaf=_is_link)
+
+
+def _as_tree(link: Settings) -> _Tree:
+    traced = _map_links(_as_tree, link._values(is_static=False))
+    return _Tree(type(link), Static(link._values(is_static=True)), traced)
+
+
+def _from_tree(tree: _Tree) -> Settings:
+    return _rebuilt(tree.kind, tree.static.value | _map_links(_from_tree, tree.traced))
+
+
+def from_frame(frame: Frame, numbers: list[jax.Array]) -> Any:
+    return _from_tree(frame.fill(numbers))
+
+
+def _rebuilt(kind: type[T], fields: dict[str, object]) -> T:
+    link = kind.__new__(kind)
+    vars(link).update(fields)
+    return link
+
+
+def _is_user_code(tree: PyTree, depth: int = 0) -> bool:
+    """Whether a tree holds such code, perhaps inside the closures and objects of optax."""
+
+    def is_code(x: object) -> bool:
+        return _trees.is_function(x) or (hasattr(x, "init") and hasattr(x, "update"))
+
+    def is_users(x: object) -> bool:
+        if isinstance(x, Settings):
+            return x.runs_user_code
+        if isinstance(x, functools.partial):
+            parts: object = x.func, x.args, x.keywords
+        elif inspect.ismethod(x):
+            parts = x.__func__, x.__self__
+        elif _static.package_of(x) not in _LIBRARIES:
+            return is_code(x)
+        elif inspect.isfunction(x):
+            parts = _static.captured(x)
+        elif isinstance(x, tuple):
+            parts = [*x]
+        else:
+            is_opaque = _static.package_of(x) != "optax" or isinstance(x, type)
+            parts = () if is_opaque else getattr(x, "__dict__", ())
+        return depth < _static.DEEPEST_CLOSURE and _is_user_code(parts, depth + 1)
+
+    return any(map(is_users, jax.tree.leaves(tree, is_leaf=is_code)))

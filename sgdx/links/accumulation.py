@@ -1,8 +1,7 @@
 """`MultiSteps`: accumulates gradients, and runs the optimizer only on every kth."""
 
-import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,24 +11,19 @@ from jax.typing import DTypeLike
 
 from sgdx import _checks, _trees
 from sgdx._trees import Path, PyTree
+from sgdx.engine.counting import incremented
 from sgdx.engine.dependence import Effect
 from sgdx.engine.evaluation import Evaluation
-from sgdx.engine.flow import Flow
-from sgdx.engine.link import Finish, Link
-from sgdx.engine.scalars import narrowed
+from sgdx.engine.link import Link
+from sgdx.engine.passes import Bound
+from sgdx.engine.scalars import Schedule, narrowed
+from sgdx.engine.settings import static
+from sgdx.engine.updates import Updates
 from sgdx.kernel.fuse import Arrays
-from sgdx.links.foreign import as_link
+from sgdx.links.foreign import Transformation, as_link
 from sgdx.links.wrapper import Wrapper
 from sgdx.state.format import zeros_like
 from sgdx.state.rounding import Noise, rounded
-
-
-class Accumulation(NamedTuple):
-    inner: Link
-    every: Any
-    takes_mean: bool
-    should_skip: Any
-    dtype: str | None
 
 
 class MultiSteps(Wrapper):
@@ -51,29 +45,24 @@ class MultiSteps(Wrapper):
     0.0 -2.0
     """
 
-    settings: Accumulation
+    opt: Transformation
+    every_k_schedule: int | Schedule
+    use_grad_mean: bool = static(default=True)
+    should_skip_update_fn: Callable[..., tuple[Array, PyTree]] | None = static(default=None)
+    accumulator_dtype: DTypeLike | None = static(default=None)
     state_type, inner_field = optax.MultiStepsState, "inner_opt_state"
+    # Whether the accumulators are as in optax: one for each weight, and zero after a step.
+    like_optax: ClassVar[bool] = False
 
-    def __new__(
-        cls,
-        opt: Any,
-        every_k_schedule: int | Callable[[Any], Any],
-        use_grad_mean: bool = True,
-        should_skip_update_fn: Callable[..., Any] | None = None,
-        accumulator_dtype: DTypeLike | None = None,
-    ) -> Self:
-        _checks.check_hyperparameters(_checks.COUNTING, every_k_schedule=every_k_schedule)
-        dtype = None if accumulator_dtype is None else jnp.dtype(accumulator_dtype).name
-        own = Accumulation(
-            as_link(opt), every_k_schedule, use_grad_mean, should_skip_update_fn, dtype
-        )
-        return super().__new__(cls, own)
+    def __post_init__(self) -> None:
+        _checks.check_hyperparameters(_checks.COUNTING, every_k_schedule=self.every_k_schedule)
+        object.__setattr__(self, "opt", as_link(self.opt))
 
     @property
     def inner_opt(self) -> Link:
-        return self.settings.inner
+        return self.inner
 
-    def has_updated(self, state: Any) -> Array:
+    def has_updated(self, state: PyTree) -> Array:
         """Whether the last call was one that took a step."""
         return (state.mini_step == 0) & (state.gradient_step > 0)
 
@@ -82,67 +71,66 @@ class MultiSteps(Wrapper):
         return self
 
     def frozen(self, params: PyTree, unread: bool = False) -> set[Path]:
-        is_read = unread and self.settings.should_skip is not None
-        return set() if is_read else self.settings.inner.frozen(params, unread)
+        is_read = unread and (self.like_optax or self.should_skip_update_fn is not None)
+        return set() if is_read else self.inner.frozen(params, unread)
 
-    def evaluate(self, state: Any, params: PyTree, found: Evaluation) -> Evaluation:
-        if not (isinstance(self.settings.every, int) and self.settings.every == 1):
+    def evaluate(self, state: PyTree, params: PyTree, found: Evaluation) -> Evaluation:
+        if not (isinstance(self.every_k_schedule, int) and self.every_k_schedule == 1):
             found = found.after(params, Effect.REMEMBERED)
         return super().evaluate(state, params, found)
 
-    def start(self, params: PyTree) -> optax.MultiStepsState:
-        def accumulator(w: Any) -> Array | None:
+    def first_state(self, params: PyTree) -> optax.MultiStepsState:
+        def accumulator(w: Array) -> Array | None:
             if not _trees.is_trainable(w):
                 return None
             dtype = _trees.dtype_of(w)
-            if self.settings.dtype and dtype.kind != "c":
-                return zeros_like(w, jax.dtypes.canonicalize_dtype(self.settings.dtype))
+            if self.accumulator_dtype is not None and dtype.kind != "c":
+                return zeros_like(w, jax.dtypes.canonicalize_dtype(self.accumulator_dtype))
             return zeros_like(w, jnp.dtype(jnp.bfloat16) if dtype.itemsize <= 2 else dtype)
 
-        inner, steps = self.settings.inner, [jnp.zeros((), jnp.int32) for _ in range(2)]
+        done, steps = (jnp.zeros((), jnp.int32) for _ in range(2))
         sums = jax.tree.map(accumulator, _trees.without(params, self.frozen(params, unread=True)))
         skip_state = ()
-        if self.settings.should_skip is not None:
+        if self.should_skip_update_fn is not None:
+            dtype = _trees.promoted(jnp.float32, *(x.dtype for x in jax.tree.leaves(sums)))
             with jax.numpy_dtype_promotion("standard"):
-                zeros = optax.tree.cast(
-                    sums, _trees.promoted(jnp.float32, *(x.dtype for x in jax.tree.leaves(sums)))
-                )
-                skip_state = self.settings.should_skip(zeros, steps[1], params)[1]
-        return optax.MultiStepsState(steps[0], steps[1], inner.start(params), sums, skip_state)
+                zeros = optax.tree.cast(sums, dtype)
+                skip_state = self.should_skip_update_fn(zeros, steps, params)[1]
+        return optax.MultiStepsState(done, steps, self.inner.first_state(params), sums, skip_state)
 
-    def apply(self, flow: Flow, state: Any) -> Finish:
-        inner, every, takes_mean, should_skip, _ = self.settings
+    def apply(self, updates: Updates, state: PyTree) -> tuple[Updates, PyTree]:
         inner_state, done = self.inner_state(state), state.mini_step.astype(jnp.int32)
-        stored = flow.split({"sum": state.acc_grads})
-        flow.thaw()
-        _check(flow, stored)
-        taking, skip_state = flow, state.skip_state
-        if should_skip is not None:
+        updates = updates.with_zeros()
+        _check(updates, state.acc_grads)
+        taking, skip_state = updates, state.skip_state
+        if self.should_skip_update_fn is not None:
+            updates, grads = updates.evaluated()
             with jax.numpy_dtype_promotion("standard"):
-                updates = flow.treedef.unflatten(flow.updates())
-                skips, seen = should_skip(updates, state.gradient_step, flow.params)
-            taking, skip_state = flow.under(~skips), flow.unless_skipped(seen, skip_state)
-        stage = taking.add(functools.partial(_accumulate, takes_mean), done.astype(float), stored)
-        accumulating = flow.moving
-        taking.absorb()
-        for leaf in accumulating:
-            leaf.x = stage.stored[leaf.position].get("sum")
-            leaf.is_zeroed = leaf.x is None
-        k = every(state.gradient_step) if callable(every) else every
-        emits = done + 1 >= jnp.asarray(k).astype(jnp.int32)
-        finish = inner.apply(taking.under(emits), inner_state)
-        after = (
-            jnp.where(emits, 0, done + 1),
-            jnp.where(emits, optax.safe_increment(state.gradient_step), state.gradient_step),
+                skips, seen = self.should_skip_update_fn(
+                    updates.treedef.unflatten(grads), state.gradient_step, updates.params
+                )
+            taking, skip_state = updates.under(~skips), updates.unless_skipped(seen, skip_state)
+        accumulate = Bound(_accumulate, (self.use_grad_mean,))
+        taking, sums = taking.stored_in(state.acc_grads, accumulate, done.astype(float))
+        k = self.every_k_schedule
+        is_due = done + 1 >= jnp.asarray(k(state.gradient_step) if callable(k) else k).astype("i")
+        stepping = taking.under(is_due)
+        if self.like_optax:
+            stepping, emptied = stepping.add(_emptied, (), {"x": sums})
+            sums = emptied["x"]
+        stepping, inner_state = self.inner.apply(stepping, inner_state)
+        counts = (
+            jnp.where(is_due, 0, done + 1),
+            jnp.where(is_due, incremented(state.gradient_step), state.gradient_step),
         )
-        steps = taking.unless_skipped(after, state[:2])
-        return lambda: optax.MultiStepsState(
-            *steps, finish(), flow.join(stage.stored, "sum"), skip_state
-        )
+        counts = taking.unless_skipped(counts, state[:2])
+        new_state = optax.MultiStepsState(*counts, inner_state, sums, skip_state)
+        return updates.with_leaves(stepping.leaves), new_state
 
 
-def _check(flow: Flow, stored: Any) -> None:
-    for leaf in flow.leaves:
+def _check(updates: Updates, sums: PyTree) -> None:
+    stored = updates.by_leaf({"x": sums})
+    for leaf in updates.leaves:
         # A Python float with no gradient is a setting, as in an Equinox module.
         is_setting = getattr(leaf.w, "weak_type", False) and not leaf.w.shape
         if stored[leaf.position] and leaf.x is None and not is_setting:
@@ -150,15 +138,22 @@ def _check(flow: Flow, stored: Any) -> None:
                 f"MultiSteps has no gradient to accumulate at {_trees.name(leaf.path)}. Pass "
                 "zeros, or freeze that weight inside it: sgdx.partition with optax.set_to_zero()"
             )
-    flow.require_whole("MultiSteps")
+    updates.require_dense("MultiSteps")
+
+
+def _emptied(
+    x: Array, w: Array, stored: Arrays, scalars: None, noise: Noise
+) -> tuple[Array, Arrays]:
+    """Reads the accumulator in place of `x`, which is the same array, and leaves zeros in it."""
+    return stored["x"].astype(x.dtype), {"x": jnp.zeros_like(stored["x"])}
 
 
 def _accumulate(
-    takes_mean: bool, g: Array, w: Any, stored: Arrays, done: Array, noise: Noise
+    takes_mean: bool, g: Array, w: Array, stored: Arrays, done: Array, noise: Noise
 ) -> tuple[Array, Arrays]:
     if not stored:
         return g, stored
-    old, share = stored["sum"].astype(g.dtype), narrowed(1 / (done + 1), g.dtype).astype(g.dtype)
-    # The first gradient overwrites the last round's, which spares a pass to zero it.
+    old, share = stored["x"].astype(g.dtype), narrowed(1 / (done + 1), g.dtype).astype(g.dtype)
+    # The first gradient overwrites the last round's, so no pass is needed to zero it.
     new = jnp.where(done == 0, g, old + (g - old) * share if takes_mean else old + g)
-    return g, {"sum": rounded(new, stored["sum"].dtype, noise.independent())}
+    return g, {"x": rounded(new, stored["x"].dtype, noise.independent())}

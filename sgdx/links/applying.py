@@ -35,7 +35,7 @@ def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
     0.999
     """
     weights, treedef = _trees.flatten(params)
-    if not any(_trees.is_16_bit(getattr(w, "dtype", None)) for w in weights):
+    if not _trees.has_16_bits(weights):
         return optax.apply_updates(params, updates)
     pairs = list(zip(weights, treedef.flatten_up_to(updates), strict=True))
     narrow = {
@@ -69,7 +69,7 @@ def _rounded_sums(pairs: dict[int, tuple[Array, Array]]) -> dict[int, Array]:
 
 
 def _sample(w: Array, size: int) -> Array:
-    """The bits of the first few columns, which see every row of a table; on a mesh, a checksum."""
+    """The bits of a weight's first columns, so that every row counts. On a mesh, a checksum."""
     if is_plain(w) and w.size > max(size, 1):
         w = w[..., : max(1, size * w.shape[-1] // w.size)]
     bits = lax.bitcast_convert_type(w, jnp.uint16).astype(jnp.uint32)

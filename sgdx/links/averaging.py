@@ -1,18 +1,19 @@
 """`average_weights`: a moving average of the weights, to evaluate in their place."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array
+from jax.typing import ArrayLike
 
 from sgdx import _checks, _trees
 from sgdx._trees import PyTree
+from sgdx.engine.counting import incremented
 from sgdx.engine.evaluation import Evaluation
-from sgdx.engine.flow import Flow
-from sgdx.engine.link import Finish, Link
-from sgdx.engine.scalars import Hyperparameter, as_float, narrowed, value_at
+from sgdx.engine.link import Link
+from sgdx.engine.scalars import Hyperparameter, Schedule, as_float, log_decay, narrowed, value_at
+from sgdx.engine.updates import Updates
 from sgdx.kernel.fuse import Arrays
 from sgdx.state.format import zeros_like
 from sgdx.state.rounding import Noise, rounded
@@ -26,44 +27,43 @@ class AverageState(NamedTuple):
 
 
 class AverageWeights(Link):
-    """Its setting is a schedule of decays, or 1 − decay, taken while that is still a double."""
+    """`decay` is a schedule. A constant is held as `rest`, 1 − decay, taken in double precision."""
 
-    settings: Any
+    decay: Schedule | None
+    rest: ArrayLike | None
 
     @property
-    def only_watches(self) -> bool:
+    def keeps_updates(self) -> bool:
         return True
 
-    def start(self, params: PyTree) -> AverageState:
-        def copy(w: Any) -> Array | None:
+    def first_state(self, params: PyTree) -> AverageState:
+        def copy(w: Array) -> Array | None:
+            if not _trees.is_trainable(w):
+                return None
             if isinstance(w, jax.ShapeDtypeStruct):
-                return zeros_like(w, w.dtype) if _trees.is_trainable(w) else None
-            return (
-                jnp.array(w[...] if isinstance(w, jax.Ref) else w, _trees.dtype_of(w))
-                if _trees.is_trainable(w)
-                else None
-            )
+                return zeros_like(w, w.dtype)
+            return jnp.array(w[...] if isinstance(w, jax.Ref) else w, _trees.dtype_of(w))
 
         return AverageState(jnp.zeros((), jnp.int32), jax.tree.map(copy, params))
 
     def share(self, count: Array) -> Array:
         """The share of the newest weights in the average, after `count` earlier steps."""
-        t, given = as_float(count) + 1, value_at(self.settings, count, "decay")
-        if callable(self.settings):
-            # The state has no room for the product of the decays.
-            return jnp.maximum(1 - given, 1 / t)
-        log_decay = jnp.log1p(-jnp.minimum(given, 1 - jnp.finfo(given.dtype).epsneg))
-        return jnp.where(count == 0, 1, given / -jnp.expm1(t * log_decay))
+        t = as_float(count) + 1
+        if self.decay is not None:
+            # Debiasing would need the product of the decays, which the state does not keep.
+            return jnp.maximum(1 - value_at(self.decay, count, "decay"), 1 / t)
+        assert self.rest is not None
+        rest = as_float(self.rest)
+        return jnp.where(count == 0, 1, rest / -jnp.expm1(t * log_decay(rest)))
 
-    def apply(self, flow: Flow, state: AverageState) -> Finish:
-        if flow.params is None:
-            raise ValueError("average_weights needs the weights: call update(grads, state, params)")
-        flow.require_whole("average_weights")
+    def apply(self, updates: Updates, state: AverageState) -> tuple[Updates, AverageState]:
+        updates.require_weights("average_weights")
+        updates.require_dense("average_weights")
         count = state.averaged.astype(jnp.int32)
-        stored = flow.split({"average": state.average})
-        stage = flow.watch(_average, (self.share(count), count), stored)
-        averaged = flow.unless_skipped(optax.safe_increment(count), state.averaged)
-        return lambda: AverageState(averaged, flow.join(stage.stored, "average"))
+        scalars = self.share(count), count
+        updates, new = updates.add_last(_average, scalars, {"average": state.average})
+        averaged = updates.unless_skipped(incremented(count), state.averaged)
+        return updates, AverageState(averaged, new["average"])
 
     def evaluate(self, state: AverageState, params: PyTree, found: Evaluation) -> Evaluation:
         treedef = _trees.flatten(params)[1]
@@ -74,7 +74,7 @@ class AverageWeights(Link):
 
 
 def _average(
-    step: Array, w: Array, stored: Arrays, scalars: Any, noise: Noise
+    step: Array, w: Array, stored: Arrays, scalars: tuple[Array, Array], noise: Noise
 ) -> tuple[Array, Arrays]:
     share, count = scalars
     old, new = stored["average"].astype(w.dtype), w + step
@@ -105,4 +105,4 @@ def average_weights(decay: Hyperparameter) -> Link:
     -11.0 -8.0
     """
     _checks.check_hyperparameters(_checks.DECAY, decay=decay)
-    return AverageWeights(decay if callable(decay) else 1 - decay)
+    return AverageWeights(decay, None) if callable(decay) else AverageWeights(None, 1 - decay)

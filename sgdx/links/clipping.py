@@ -1,7 +1,8 @@
 """Clipping. A norm takes one pass to measure, and gives a factor for the pass that follows."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
@@ -9,9 +10,10 @@ from jax.typing import ArrayLike
 
 from sgdx import _checks
 from sgdx._trees import PyTree
-from sgdx.engine.flow import Flow
-from sgdx.engine.link import Finish, Link
+from sgdx.engine.link import Link
 from sgdx.engine.scalars import as_float, narrowed
+from sgdx.engine.updates import Updates
+from sgdx.kernel.fuse import Arrays
 from sgdx.state.rounding import Noise
 
 
@@ -22,47 +24,54 @@ class ClipState(NamedTuple):
 
 
 class ClipByGlobalNorm(Link):
-    settings: Any
+    max_norm: ArrayLike
 
-    def start(self, params: PyTree) -> ClipState:
+    def first_state(self, params: PyTree) -> ClipState:
         return ClipState(jnp.zeros(()))
 
-    def apply(self, flow: Flow, state: ClipState) -> Finish:
-        norm = flow.norm()
-        flow.scale(_factor(norm, as_float(self.settings)))
+    def apply(self, updates: Updates, state: ClipState) -> tuple[Updates, ClipState]:
+        updates, norm = updates.norm()
         # Finite gradients can have a norm that is too large for the type.
-        norm = jnp.minimum(norm, jnp.finfo(jnp.result_type(state.grad_norm)).max)
-        return lambda: flow.unless_skipped(ClipState(norm), state)
+        seen = ClipState(jnp.minimum(norm, jnp.finfo(jnp.result_type(state.grad_norm)).max))
+        return clipped(updates, norm, self.max_norm), updates.unless_skipped(seen, state)
 
 
-class ClipByLeafNorm(Link):
+class StatelessClip(Link):
+    """What the other libraries' clips have in common."""
+
+    limit: ArrayLike
+
+    def first_state(self, params: PyTree) -> optax.EmptyState:
+        return optax.EmptyState()
+
+
+class ClipByLeafNorm(StatelessClip):
     """Keras's `clipnorm`."""
 
-    def start(self, params: PyTree) -> optax.EmptyState:
-        return optax.EmptyState()
-
-    def apply(self, flow: Flow, state: optax.EmptyState) -> Finish:
-        flow.scale(_factor(flow.norms(), as_float(self.settings)))
-        return lambda: state
+    def apply(self, updates: Updates, state: PyTree) -> tuple[Updates, PyTree]:
+        return clipped(*updates.norms(), self.limit), state
 
 
-class ClipByValue(Link):
+class ClipByValue(StatelessClip):
     """Keras's `clipvalue`."""
 
-    def start(self, params: PyTree) -> optax.EmptyState:
-        return optax.EmptyState()
-
-    def apply(self, flow: Flow, state: optax.EmptyState) -> Finish:
-        flow.add(_clipped, as_float(self.settings))
-        return lambda: state
+    def apply(self, updates: Updates, state: PyTree) -> tuple[Updates, PyTree]:
+        return updates.add(_clamped, as_float(self.limit))[0], state
 
 
+def clipped(updates: Updates, norm: Array, limit: ArrayLike) -> Updates:
+    return updates.scaled(_factor(norm, as_float(limit)))
+
+
+@jax.jit
 def _factor(norm: Array, limit: Array) -> Array:
     is_within = norm <= limit
     return jnp.where(is_within, 1, limit / jnp.where(is_within, 1, norm))
 
 
-def _clipped(g: Array, w: Any, stored: Any, limit: Array, noise: Noise) -> tuple[Array, Any]:
+def _clamped(
+    g: Array, w: Array, stored: Arrays, limit: Array, noise: Noise
+) -> tuple[Array, Arrays]:
     limit = narrowed(limit, g.dtype)
     return jnp.clip(g, -limit, limit), stored
 
@@ -72,7 +81,7 @@ def clip_by_global_norm(max_norm: ArrayLike) -> Link:
 
     g ← g · min(1, max_norm / ‖g‖)
 
-    The norm is summed in float32, after duplicate rows, and the state holds it as `grad_norm`.
+    The norm is taken in float32, after duplicate rows are summed. The state has it as `grad_norm`.
 
     Args:
         max_norm: the limit.

@@ -1,38 +1,78 @@
 """Any optax transformation as a link. It sees float32 weights, and so keeps float32 state."""
 
-from typing import Any
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax import Array
 
-from sgdx import _trees
-from sgdx._optax import contrib
-from sgdx._trees import Path, PyTree, Static
+from sgdx import _checks, _trees
+from sgdx._optax import contrib, is_dropped
+from sgdx._optax import optax as lenient
+from sgdx._trees import PyTree
 from sgdx.engine.dependence import Effect, TracedUpdate
 from sgdx.engine.evaluation import Evaluation, Iterate
-from sgdx.engine.flow import Flow
-from sgdx.engine.link import Finish, Link
+from sgdx.engine.link import Link
+from sgdx.engine.settings import static
+from sgdx.engine.updates import Updates
+from sgdx.links import simple
 from sgdx.links.averaging import AverageState
 from sgdx.state.format import IterateState, records, zeros_like
 
 
-def as_link(transformation: Any) -> Link:
+class Transformation(Protocol):
+    """optax's interface."""
+
+    @property
+    def init(self) -> Callable[..., PyTree]: ...
+    @property
+    def update(self) -> Callable[..., tuple[PyTree, PyTree]]: ...
+
+
+# The transformations that have a stage, known by the code of their `update`. Each is listed with
+# an example of its arguments, which its closure holds under the same names.
+_SIMPLE: dict[object, tuple[type[Link], list[str]]] = {
+    factory(**example).update.__code__: (kind, [*example])
+    for factory, example, kind in [
+        (lenient.identity, {}, simple.Identity),
+        (lenient.set_to_zero, {}, simple.Frozen),
+        (lenient.scale, {"step_size": 1.0}, simple.Scale),
+        (lenient.scale_by_schedule, {"step_size_fn": abs}, simple.Scale),
+        (lenient.add_decayed_weights, {"weight_decay": 1.0}, simple.AddDecayedWeights),
+    ]
+    if not is_dropped(factory)
+}
+
+
+def as_link(transformation: Transformation) -> Link:
     if isinstance(transformation, Link):
         return transformation
     if not all(callable(getattr(transformation, name, None)) for name in ("init", "update")):
         raise TypeError(
             f"a link must have init and update, as sgdx.adam(1e-3) has; got {transformation!r:.80}"
         )
-    if getattr(transformation.update, "__code__", None) is optax.set_to_zero().update.__code__:
-        return Frozen()
-    return Foreign(Static(transformation))
+    update = transformation.update
+    if inspect.isfunction(update) and update.__code__ in _SIMPLE:
+        kind, names = _SIMPLE[update.__code__]
+        cells = dict(zip(update.__code__.co_freevars, update.__closure__ or (), strict=True))
+        settings = [cells[name].cell_contents for name in names if name in cells]
+        if len(settings) == len(names) and all(map(is_scalar_or_schedule, settings)):
+            return kind(*settings)
+    return Foreign(transformation)
+
+
+def is_scalar_or_schedule(x: object) -> bool:
+    return _trees.is_function(x) or (_checks.is_real(x) and jnp.ndim(x) == 0)
 
 
 def widened(params: PyTree) -> PyTree:
     """The weights in float32 or wider, with None for the leaves that are not trained."""
 
-    def widen(w: Any) -> Any:
+    def widen(w: Array) -> Array | None:
         if not _trees.is_trainable(w):
             return None
         if _trees.dtype_of(w).itemsize > 2:
@@ -45,46 +85,61 @@ def widened(params: PyTree) -> PyTree:
 
 
 class Foreign(Link):
-    settings: Static
+    transformation: Transformation = static()
+
+    def built(self) -> Transformation:
+        """The transformation to run."""
+        return self.transformation
 
     @property
     def rounds(self) -> bool:
         return True
 
-    def start(self, params: PyTree) -> Any:
-        return self.settings.value.init(widened(params))
+    @property
+    def calls_keywords(self) -> bool:
+        return True
 
-    def _run(self, updates: PyTree, state: Any, params: PyTree, keywords: dict[str, Any]) -> Any:
-        transformation = self.settings.value
-        if not isinstance(transformation, optax.MultiSteps):
-            transformation = optax.with_extra_args_support(transformation)
+    def first_state(self, params: PyTree) -> PyTree:
+        return self.built().init(widened(params))
+
+    def their_update(
+        self, updates: PyTree, state: PyTree, params: PyTree, keywords: Mapping[str, object]
+    ) -> tuple[PyTree, PyTree]:
+        """The transformation's own `update`, with weights and state in float32 or wider."""
+        theirs: Any = self.built()
+        if not isinstance(theirs, optax.MultiSteps):
+            theirs = optax.with_extra_args_support(theirs)
         # optax's own arithmetic mixes types and ranks.
         with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-            return transformation.update(updates, state, widened(params), **keywords)
+            return theirs.update(updates, state, widened(params), **keywords)
 
-    def apply(self, flow: Flow, state: Any) -> Finish:
-        flow.require_whole("an optax link")
-        flow.thaw()
-        given = [
+    def apply(self, updates: Updates, state: PyTree) -> tuple[Updates, PyTree]:
+        updates.require_dense("an optax link")
+        updates, arrays = updates.with_zeros().evaluated()
+        given = updates.treedef.unflatten(
             jnp.zeros_like(leaf.w, leaf.dtype) if x is None and leaf.w is not None else x
-            for leaf, x in zip(flow.leaves, flow.updates(), strict=True)
-        ]
+            for leaf, x in zip(updates.leaves, arrays, strict=True)
+        )
+        state = self.widened_state(state, updates.params)
+        update = functools.partial(
+            self.their_update, given, state, updates.params, updates.keywords
+        )
+        new, state = _if(updates.when, update, given, state)
+        found = _trees.align(new, updates.treedef, "the updates of an optax link", "params")
+        return updates.replaced(found, "an optax link"), state
 
-        def update() -> Any:
-            return self._run(flow.treedef.unflatten(given), state, flow.params, flow.keywords)
+    def widened_state(self, state: PyTree, params: PyTree) -> PyTree:
+        """A state that optax began on 16-bit weights, in the types that `first_state` gives."""
+        if not (_trees.has_16_bits(params) and _trees.has_16_bits(state)):
+            return state
+        like = jax.eval_shape(lambda: self.first_state(params))
+        if jax.tree.structure(like) != jax.tree.structure(state):  # type: ignore[operator]
+            return state
+        return jax.tree.map(
+            lambda x, y: x.astype(y.dtype) if _trees.has_16_bits(x) else x, state, like
+        )
 
-        updates, new_state = update() if flow.when is None else _if(flow.when, update, state)
-        found = _trees.align(updates, flow.treedef, "the updates of an optax link", "params")
-        for leaf, x in zip(flow.leaves, found, strict=True):
-            if leaf.x is not None and x is not None and x.shape != leaf.x.shape:
-                raise ValueError(
-                    f"an optax link gave an update of shape {x.shape} at {_trees.name(leaf.path)}, "
-                    f"where the weight has shape {leaf.x.shape}"
-                )
-            leaf.x = None if leaf.x is None else x
-        return lambda: new_state
-
-    def evaluate(self, state: Any, params: PyTree, found: Evaluation) -> Evaluation:
+    def evaluate(self, state: PyTree, params: PyTree, found: Evaluation) -> Evaluation:
         if any(isinstance(x, IterateState | AverageState) for x in records(state)):
             raise ValueError(
                 "the weights to evaluate are hidden inside an optax chain or wrapper, which has no "
@@ -107,13 +162,13 @@ class Foreign(Link):
                 )
         return found
 
-    def _after_iterates(self, state: Any, params: PyTree, found: Evaluation) -> Evaluation:
-        def update(updates: PyTree, state: Any) -> Any:
-            # optax's plateau rule needs a metric, and cuts no rate for one that has improved.
-            return self._run(updates, state, params, {"value": jnp.float32(-jnp.inf)})
+    def _after_iterates(self, state: PyTree, params: PyTree, found: Evaluation) -> Evaluation:
+        def update(updates: PyTree, state: PyTree) -> tuple[PyTree, PyTree]:
+            # optax's plateau rule needs a metric. This one is an improvement, so it cuts no rate.
+            return self.their_update(updates, state, params, {"value": jnp.float32(-jnp.inf)})
 
         def change(offsets: PyTree) -> PyTree:
-            # What the link adds whatever the step, such as a weight decay, is no part of an offset.
+            # Subtract what the link would add to a step of zero, such as a weight decay.
             moved, still = (update(x, state)[0] for x in (offsets, optax.tree.zeros_like(offsets)))
             return jax.tree.map(lambda x, y: jnp.where(jnp.isfinite(y), x - y, 0), moved, still)
 
@@ -128,31 +183,17 @@ class Foreign(Link):
         return found.after(params, effects, change)
 
 
-def _if(condition: Any, update: Any, state: Any) -> Any:
-    """`update()`, or else zeros and the old state."""
+def _if(
+    condition: Array | None, update: Callable[[], PyTree], given: PyTree, state: PyTree
+) -> tuple[PyTree, PyTree]:
+    """`update()` if the condition holds, and else zeros and the old state."""
+    if not isinstance(condition, jax.core.Tracer):
+        is_due = condition is None or condition
+        return update() if is_due else (optax.tree.zeros_like(given), state)
 
-    def run() -> Any:
+    def run() -> tuple[PyTree, PyTree]:
         updates, new = update()
-        return updates, jax.tree.map(
-            lambda x, old: jnp.asarray(x, jnp.result_type(old)), new, state
-        )
+        return updates, jax.tree.map(lambda x, y: jnp.asarray(x, jnp.result_type(y)), new, state)
 
     zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(run)[0])
     return jax.lax.cond(condition, run, lambda: (zeros, state))
-
-
-class Frozen(Link):
-    """`optax.set_to_zero`, without the zeros: the weights are neither read nor written."""
-
-    def start(self, params: PyTree) -> Any:
-        return optax.EmptyState()
-
-    def frozen(self, params: PyTree, unread: bool = False) -> set[Path]:
-        return set(_trees.by_path(params))
-
-    def apply(self, flow: Flow, state: Any) -> Finish:
-        flow.freeze()
-        return lambda: state
-
-    def evaluate(self, state: Any, params: PyTree, found: Evaluation) -> Evaluation:
-        return found.after(params, Effect.UNRELATED, optax.tree.zeros_like)

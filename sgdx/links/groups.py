@@ -1,105 +1,88 @@
 """`partition`: a link for each group of weights."""
 
-import dataclasses
 from collections.abc import Hashable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-import numpy as np
 import optax
 
 from sgdx import _trees
 from sgdx._trees import Path, PyTree
 from sgdx.engine.evaluation import Evaluation
-from sgdx.engine.flow import Flow, masked
-from sgdx.engine.link import Finish, Link
-from sgdx.links.foreign import as_link
+from sgdx.engine.link import Link
+from sgdx.engine.settings import static
+from sgdx.engine.updates import Updates, masked
+from sgdx.links.foreign import Transformation, as_link
 
 
-class Groups(NamedTuple):
-    names: tuple[Hashable, ...]
-    links: tuple[Link, ...]
-    labels: PyTree
-    masks_keywords: bool
+class Group(NamedTuple):
+    """`kept` is a prefix of the weights' tree that is true at the group's own."""
 
-
-@dataclasses.dataclass(frozen=True)
-class _Label:
-    """Keeps a label that is a float from being traced, as the floats in a link's settings are."""
-
-    value: Hashable
-
-
-def _boxed(labels: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: _Label(x) if isinstance(x, float | np.inexact) else x, labels)
-
-
-def _unboxed(labels: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: x.value if isinstance(x, _Label) else x, labels)
+    name: Hashable
+    link: Link
+    kept: PyTree
 
 
 class Partition(Link):
-    settings: Groups
+    names: tuple[Hashable, ...] = static()
+    links: tuple[Link, ...]
+    labels: PyTree = static()
+    masks_keywords: bool = static(default=False)
 
-    @property
-    def rounds(self) -> bool:
-        return any(link.rounds for link in self.settings.links)
-
-    def _groups(self, tree: PyTree) -> Iterator[tuple[Hashable, Link, PyTree]]:
-        """Each group's name, link and mask."""
-        names, labels = _unboxed((self.settings.names, self.settings.labels))
-        links = self.settings.links
+    def groups(self, tree: PyTree) -> Iterator[Group]:
         if not jax.tree.leaves(tree):
-            # `optax.tree_map_params` wants its leafless placeholder to reach every link.
-            yield from zip(names, links, [True] * len(names), strict=True)
+            # `optax.tree_map_params` passes a placeholder with no leaves, for every link to see.
+            yield from map(Group, self.names, self.links, [True] * len(self.names))
             return
-        labels = labels(tree) if _trees.is_function(labels) else labels
+        labels = self.labels(tree) if _trees.is_function(self.labels) else self.labels
         for path, label in _trees.by_path(labels).items():
-            if label is not None and label not in names:
+            if label is not None and label not in self.names:
                 raise ValueError(
-                    f"the label at {_trees.name(path)} is {label!r}, but the groups are {[*names]}"
+                    f"the label at {_trees.name(path)} is {label!r}, but the groups are "
+                    f"{[*self.names]}"
                 )
-        for name, link in zip(names, links, strict=True):
-            yield name, link, jax.tree.map(lambda label, name=name: label == name, labels)
+        for name, link in zip(self.names, self.links, strict=True):
+            yield Group(name, link, jax.tree.map(lambda label, own=name: label == own, labels))
 
-    def _inner(self, state: Any, name: Hashable) -> Any:
+    def packed(self, states: Mapping[Hashable, PyTree]) -> PyTree:
+        """The state, from each group's."""
+        return optax.PartitionState({name: optax.MaskedState(x) for name, x in states.items()})
+
+    def group_state(self, state: PyTree, name: Hashable) -> PyTree:
         if name not in getattr(state, "inner_states", ()):
             raise TypeError(
                 f"state must be what this partition's init returned, with a group {name!r}"
             )
         return state.inner_states[name].inner_state
 
-    def start(self, params: PyTree) -> Any:
-        return _state(
-            {name: link.start(masked(params, kept)) for name, link, kept in self._groups(params)}
-        )
+    def first_state(self, params: PyTree) -> PyTree:
+        groups = self.groups(params)
+        return self.packed({x.name: x.link.first_state(masked(params, x.kept)) for x in groups})
 
     def frozen(self, params: PyTree, unread: bool = False) -> set[Path]:
-        groups = self._groups(params)
+        groups = self.groups(params)
         return {x for _, link, kept in groups for x in link.frozen(masked(params, kept), unread)}
 
-    def apply(self, flow: Flow, state: Any) -> Finish:
-        tree, finishes = flow.treedef.unflatten([leaf.given for leaf in flow.leaves]), {}
-        structure: Any = jax.tree.structure(tree)
-        maskable = flow.keywords if self.settings.masks_keywords else {}
-        alike = [key for key, x in maskable.items() if structure == jax.tree.structure(x)]
-        for name, link, kept in self._groups(tree):
-            keywords = flow.keywords | {key: masked(flow.keywords[key], kept) for key in alike}
-            finishes[name] = link.apply(flow.part(kept, keywords), self._inner(state, name))
-        return lambda: _state({name: finish() for name, finish in finishes.items()})
+    def apply(self, updates: Updates, state: PyTree) -> tuple[Updates, PyTree]:
+        tree, states = updates.given(), {}
+        structure: object = jax.tree.structure(tree)
+        maskable = updates.keywords if self.masks_keywords else {}
+        alike = {key: x for key, x in maskable.items() if structure == jax.tree.structure(x)}
+        for name, link, kept in self.groups(tree):
+            keywords = {**updates.keywords, **{key: masked(x, kept) for key, x in alike.items()}}
+            part = updates.part(kept, keywords)
+            part, states[name] = link.apply(part, self.group_state(state, name))
+            updates = updates.with_leaves(part.leaves)
+        return updates, self.packed(states)
 
-    def evaluate(self, state: Any, params: PyTree, found: Evaluation) -> Evaluation:
-        for name, link, kept in self._groups(params):
-            found = link.evaluate(self._inner(state, name), masked(params, kept), found)
+    def evaluate(self, state: PyTree, params: PyTree, found: Evaluation) -> Evaluation:
+        for name, link, kept in self.groups(params):
+            found = link.evaluate(self.group_state(state, name), masked(params, kept), found)
         return found
 
 
-def _state(inner: Mapping[Hashable, Any]) -> optax.PartitionState:
-    return optax.PartitionState({name: optax.MaskedState(x) for name, x in inner.items()})
-
-
 def partition(
-    transforms: Mapping[Hashable, Any],
+    transforms: Mapping[Hashable, Transformation],
     param_labels: PyTree,
     *,
     mask_compatible_extra_args: bool = False,
@@ -120,5 +103,4 @@ def partition(
     0.5 1.0
     """
     links = tuple(map(as_link, transforms.values()))
-    names, labels = _boxed((tuple(transforms), param_labels))
-    return Partition(Groups(names, links, labels, mask_compatible_extra_args))
+    return Partition(tuple(transforms), links, param_labels, mask_compatible_extra_args)

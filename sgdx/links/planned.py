@@ -1,32 +1,23 @@
 """`by_plan`: one optimizer for a model's hidden matrices, and another for the rest."""
 
-from collections.abc import Hashable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterator, Mapping
 
 import jax
 import optax
 
 from sgdx import _trees
 from sgdx._trees import PyTree
-from sgdx.engine.flow import Flow
-from sgdx.engine.link import Finish, Link
+from sgdx.engine.link import Link
 from sgdx.engine.optimizer import Direction
-from sgdx.links.foreign import as_link
-from sgdx.links.groups import Groups, Partition
+from sgdx.engine.settings import static
+from sgdx.engine.updates import Updates
+from sgdx.links.foreign import Transformation, as_link
+from sgdx.links.groups import Group, Partition
 from sgdx.rules.plan import Matrix, Overrides, Treatment, check_overrides, entries, vectors
 
 
-class Overridden(NamedTuple):
-    """The plan with a user's overrides: pairs, since JAX would sort a dict."""
-
-    overrides: tuple[tuple[str, Treatment], ...]
-
-    def __call__(self, params: PyTree) -> list[Treatment | None]:
-        return [entry and entry.treatment for _, entry in entries(params, dict(self.overrides))]
-
-
 class PlannedState(optax.PartitionState):
-    """A partition's state. Its groups count alike, so it has an optimizer's two properties."""
+    """A partition's state with `count` and `learning_rate`, which its two groups share."""
 
     __slots__ = ()
 
@@ -40,48 +31,49 @@ class PlannedState(optax.PartitionState):
 
 
 class Planned(Partition):
-    """Two groups, the matrices first. `labels(params)` lists each leaf's treatment, or None."""
+    """Two groups, the matrices first. `labels` has the plan's overrides, as ordered pairs."""
 
-    def _groups(self, tree: PyTree) -> Iterator[tuple[Hashable, Link, PyTree]]:
-        names, (matrices, others), labels, _ = self.settings
+    decays_no_vectors: bool = static(default=False)
+
+    def treatments(self, params: PyTree) -> list[Treatment | None]:
+        """For each leaf; None for one that is not trained."""
+        return [entry and entry.treatment for _, entry in entries(params, dict(self.labels))]
+
+    def groups(self, tree: PyTree) -> Iterator[Group]:
         if not jax.tree.leaves(tree):
-            yield from super()._groups(tree)
+            yield from super().groups(tree)
             return
-        assert isinstance(matrices, Direction)
-        treatments, treedef = labels(tree), jax.tree.structure(tree)
+        treatments, treedef = self.treatments(tree), jax.tree.structure(tree)
         paths = [path for path, x in _trees.by_path(tree).items() if x is not None]
         axes = dict(zip(paths, treatments, strict=True))
-        # A leaf that is not trained is in both groups, as the None that may stand for it would be.
+
+        def with_axes(link: Link) -> Link:
+            if not isinstance(link, Direction):
+                return link
+            return link.with_layout(axes=lambda path, _: axes[path])
+
+        matrices, others = self.links
+        if self.decays_no_vectors:
+            # From the whole tree, since only its neighbours show that a weight is stacked vectors.
+            others = others.changed(
+                mask=jax.tree.unflatten(treedef, [not x for x in vectors(tree)])
+            )
+        # A leaf that is not trained is in both groups, so that it does not matter if it is None.
         is_matrix = jax.tree.unflatten(treedef, [x != "adamw" for x in treatments])
         is_other = jax.tree.unflatten(treedef, [not isinstance(x, Matrix) for x in treatments])
-        yield names[0], matrices.changed(axes=lambda path, _: axes[path]), is_matrix
-        yield names[1], others, is_other
+        yield Group(self.names[0], matrices.mapped(with_axes), is_matrix)
+        yield Group(self.names[1], others, is_other)
 
-    def start(self, params: PyTree) -> Any:
-        return self._typed(super().start(params))
+    def packed(self, states: Mapping[Hashable, PyTree]) -> PyTree:
+        state = super().packed(states)
+        return PlannedState(*state) if "matrices" in states else state
 
-    def apply(self, flow: Flow, state: Any) -> Finish:
-        if flow.params is None:
-            raise ValueError("the plan needs the weights: call update(grads, state, params)")
-        finish = super().apply(flow, state)
-        return lambda: self._typed(finish())
-
-    def _typed(self, state: optax.PartitionState) -> optax.PartitionState:
-        return PlannedState(*state) if "matrices" in state.inner_states else state
+    def apply(self, updates: Updates, state: PyTree) -> tuple[Updates, PyTree]:
+        updates.require_weights("the plan")
+        return super().apply(updates, state)
 
 
-class PlannedDecay(Planned):
-    """`Planned`, in which the optimizer of the other weights does not decay gains and biases."""
-
-    def _groups(self, tree: PyTree) -> Iterator[tuple[Hashable, Link, PyTree]]:
-        matrices, (name, others, kept) = super()._groups(tree)
-        assert isinstance(others, Direction)
-        # From the whole tree, since a weight's neighbours tell whether it is a stack of vectors.
-        decays = jax.tree.unflatten(jax.tree.structure(tree), [not x for x in vectors(tree)])
-        yield from (matrices, (name, others.changed(mask=lambda _: decays), kept))
-
-
-def by_plan(matrices: Link, others: Any, plan: Overrides | None = None) -> Link:
+def by_plan(matrices: Link, others: Transformation, plan: Overrides | None = None) -> Link:
     """A `partition` of the weights by their `sgdx.plan`. `soap` and `muon` are made with it.
 
     Args:
@@ -97,8 +89,7 @@ def by_plan(matrices: Link, others: Any, plan: Overrides | None = None) -> Link:
     >>> print(new["kernel"].max(), new["bias"].max())
     0.5 0.75
     """
-    if not isinstance(matrices, Direction) or matrices.settings.rule.scope != "matrix":
+    if not isinstance(matrices, Direction) or matrices.rule.scope != "matrix":
         raise TypeError('by_plan needs from_rule(Rule(..., scope="matrix"), ...) for the matrices')
     check_overrides(plan)
-    labels = Overridden(tuple((plan or {}).items()))
-    return Planned(Groups(("matrices", "others"), (matrices, as_link(others)), labels, False))
+    return Planned(("matrices", "others"), (matrices, as_link(others)), tuple((plan or {}).items()))

@@ -2,36 +2,29 @@
 
 from typing import Literal
 
-import jax
 from jax.typing import ArrayLike
 
 from sgdx import _checks
 from sgdx._trees import PyTree
-from sgdx.engine.dependence import Effect
 from sgdx.engine.evaluation import Evaluation
-from sgdx.engine.flow import Flow
-from sgdx.engine.link import Finish, Link
+from sgdx.engine.link import Link
 from sgdx.engine.plateau import Plateau
-from sgdx.engine.scalars import narrowed
+from sgdx.engine.updates import Updates
 from sgdx.state.format import PlateauState
 
 
 class OnPlateau(Link):
-    settings: Plateau
+    rule: Plateau
 
-    def start(self, params: PyTree) -> PlateauState:
-        return self.settings.start()
+    def first_state(self, params: PyTree) -> PlateauState:
+        return self.rule.start()
 
-    def apply(self, flow: Flow, state: PlateauState) -> Finish:
-        seen = self.settings.observe(state, flow.keywords)
-        flow.scale(self.settings.rate(seen))
-        return lambda: flow.unless_skipped(seen, state)
+    def apply(self, updates: Updates, state: PlateauState) -> tuple[Updates, PlateauState]:
+        seen = self.rule.observe(state, updates.keywords)
+        return updates.scaled(self.rule.rate(seen)), updates.unless_skipped(seen, state)
 
     def evaluate(self, state: PlateauState, params: PyTree, found: Evaluation) -> Evaluation:
-        def scaled(x: jax.Array) -> jax.Array:
-            return x * narrowed(self.settings.rate(state), x.dtype).astype(x.dtype)
-
-        return found.after(params, Effect.SCALED, lambda offsets: jax.tree.map(scaled, offsets))
+        return found.scaled(params, self.rule.rate(state))
 
 
 def on_plateau(
@@ -44,7 +37,7 @@ def on_plateau(
     cooldown: ArrayLike = 0,
     floor: ArrayLike = 0.0,
 ) -> OnPlateau:
-    """A rate that is cut by `factor` when a metric fails to improve over `patience` times running.
+    """A rate that is cut by `factor` once a metric has failed to improve `patience` + 1 times.
 
     Pass it as a learning rate, or put it in a chain, where it multiplies the updates by the rate.
     Feed it with `update(..., value=metric)`, or with `metric=` where another link needs the loss as
@@ -53,7 +46,7 @@ def on_plateau(
     Args:
         init: the first rate.
         factor: what a cut multiplies the rate by.
-        patience: the failures in a row that are let pass.
+        patience: how many failures in a row are tolerated.
         mode: whether the metric should fall ("min") or rise ("max").
         threshold: the share of the best value by which a new one must beat it.
         cooldown: the values after a cut that cannot count as failures.

@@ -3,12 +3,12 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import optax
 from jax import Array
 
 from sgdx._trees import PyTree
-from sgdx.engine.flow import Flow
-from sgdx.engine.link import Finish, Link
+from sgdx.engine.counting import incremented
+from sgdx.engine.link import Link
+from sgdx.engine.updates import Updates
 
 
 class RoundingState(NamedTuple):
@@ -23,28 +23,23 @@ class RoundStochastically(Link):
         return True
 
     @property
-    def only_watches(self) -> bool:
+    def keeps_updates(self) -> bool:
         return True
 
-    def start(self, params: PyTree) -> RoundingState:
+    def first_state(self, params: PyTree) -> RoundingState:
         return RoundingState(jnp.zeros((), jnp.int32))
 
-    def apply(self, flow: Flow, state: RoundingState) -> Finish:
-        if flow.params is None:
-            raise ValueError(
-                "round_stochastically needs the weights: call update(grads, state, params)"
-            )
-        return lambda: flow.unless_skipped(
-            RoundingState(optax.safe_increment(state.roundings)), state
-        )
+    def apply(self, updates: Updates, state: RoundingState) -> tuple[Updates, RoundingState]:
+        updates.require_weights("round_stochastically")
+        return updates, updates.unless_skipped(RoundingState(incremented(state.roundings)), state)
 
 
 def round_stochastically() -> Link:
     """Make `optax.apply_updates` round 16-bit weights stochastically, so small updates count.
 
-    Put it last in an `optax.chain`. Wider weights are left alone. It cannot mend optax's own
-    moments, which stick in 16 bits, so after those it is an error: use `sgdx.chain`, which keeps
-    them in float32 and needs no such link.
+    Put it last in an `optax.chain`. Wider weights are left alone. optax's own moments stop
+    changing in 16 bits, and this link cannot help that, so after them it is an error. Use
+    `sgdx.chain`, which keeps them in float32 and needs no such link.
 
     >>> opt = optax.chain(optax.sgd(1e-3), round_stochastically())
     >>> w = jnp.ones(10_000, jnp.bfloat16)

@@ -1,48 +1,41 @@
 """`apply_if_finite`: skips the steps whose gradients are not finite."""
 
-from typing import Any, NamedTuple
-
 import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
 from sgdx import _checks
 from sgdx._trees import PyTree
-from sgdx.engine.flow import Flow
-from sgdx.engine.link import Finish, Link
-from sgdx.links.foreign import as_link
+from sgdx.engine.counting import incremented
+from sgdx.engine.link import Link
+from sgdx.engine.updates import Updates
+from sgdx.links.foreign import Transformation, as_link
 from sgdx.links.wrapper import Wrapper
 
 
-class Skipping(NamedTuple):
-    inner: Link
-    most: Any
-
-
 class ApplyIfFinite(Wrapper):
-    settings: Skipping
+    link: Link
+    max_consecutive_errors: ArrayLike
     state_type, inner_field = optax.ApplyIfFiniteState, "inner_state"
 
-    def start(self, params: PyTree) -> optax.ApplyIfFiniteState:
-        zeros = [jnp.zeros((), jnp.int32) for _ in range(2)]
-        return optax.ApplyIfFiniteState(
-            zeros[0], jnp.array(True), zeros[1], self.settings.inner.start(params)
-        )
+    def first_state(self, params: PyTree) -> optax.ApplyIfFiniteState:
+        in_a_row, total = (jnp.zeros((), jnp.int32) for _ in range(2))
+        inner_state = self.link.first_state(params)
+        return optax.ApplyIfFiniteState(in_a_row, jnp.array(True), total, inner_state)
 
-    def apply(self, flow: Flow, state: Any) -> Finish:
+    def apply(self, updates: Updates, state: PyTree) -> tuple[Updates, PyTree]:
         inner_state = self.inner_state(state)
-        is_finite = ~jnp.isnan(flow.norm())
-        running = jnp.where(is_finite, 0, optax.safe_increment(state.notfinite_count))
-        total = jnp.where(
-            is_finite, state.total_notfinite, optax.safe_increment(state.total_notfinite)
-        )
-        gives_up = running.astype(float) > jnp.asarray(self.settings.most, float)
-        finish = self.settings.inner.apply(flow.under(is_finite | gives_up), inner_state)
-        counts = flow.unless_skipped((running, is_finite, total), state[:3])
-        return lambda: optax.ApplyIfFiniteState(*counts, finish())
+        updates, norm = updates.norm()
+        is_finite = ~jnp.isnan(norm)
+        in_a_row = jnp.where(is_finite, 0, incremented(state.notfinite_count))
+        total = jnp.where(is_finite, state.total_notfinite, incremented(state.total_notfinite))
+        gives_up = in_a_row.astype(float) > jnp.asarray(self.max_consecutive_errors, float)
+        inner, inner_state = self.link.apply(updates.under(is_finite | gives_up), inner_state)
+        counts = updates.unless_skipped((in_a_row, is_finite, total), state[:3])
+        return updates.with_leaves(inner.leaves), optax.ApplyIfFiniteState(*counts, inner_state)
 
 
-def apply_if_finite(inner: Any, max_consecutive_errors: ArrayLike) -> Link:
+def apply_if_finite(inner: Transformation, max_consecutive_errors: ArrayLike) -> Link:
     """`optax.apply_if_finite`: a step with a NaN or infinite gradient changes nothing.
 
     The check shares its pass over the gradients with a `clip_by_global_norm` that comes first
@@ -58,4 +51,4 @@ def apply_if_finite(inner: Any, max_consecutive_errors: ArrayLike) -> Link:
     1.0 1
     """
     _checks.check_numbers(_checks.LIMIT, max_consecutive_errors=max_consecutive_errors)
-    return ApplyIfFinite(Skipping(as_link(inner), max_consecutive_errors))
+    return ApplyIfFinite(as_link(inner), max_consecutive_errors)

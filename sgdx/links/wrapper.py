@@ -1,6 +1,6 @@
-"""What the links that run another link on a condition have in common."""
+"""What the links that run one other link have in common."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from sgdx._trees import Path, PyTree
 from sgdx.engine.evaluation import Evaluation
@@ -8,16 +8,16 @@ from sgdx.engine.link import Link
 
 
 class Wrapper(Link):
-    """Its settings have an `inner` link, whose state is the `inner_field` of a `state_type`."""
+    """The state of its `inner` link is the `inner_field` of a `state_type`."""
 
     state_type: ClassVar[type]
     inner_field: ClassVar[str]
 
     @property
-    def rounds(self) -> bool:
-        return self.settings.inner.rounds
+    def inner(self) -> Link:
+        return self.children[0]
 
-    def inner_state(self, state: Any) -> Any:
+    def inner_state(self, state: PyTree) -> PyTree:
         if not isinstance(state, self.state_type):
             raise TypeError(
                 f"state must be what init returned, a {self.state_type.__name__}, not "
@@ -27,7 +27,7 @@ class Wrapper(Link):
         return getattr(state, self.inner_field)
 
     def frozen(self, params: PyTree, unread: bool = False) -> set[Path]:
-        return set() if unread else self.settings.inner.frozen(params)
+        return set() if unread else self.inner.frozen(params)
 
-    def evaluate(self, state: Any, params: PyTree, found: Evaluation) -> Evaluation:
-        return self.settings.inner.evaluate(self.inner_state(state), params, found)
+    def evaluate(self, state: PyTree, params: PyTree, found: Evaluation) -> Evaluation:
+        return self.inner.evaluate(self.inner_state(state), params, found)

@@ -8,6 +8,7 @@ chain's state. `eval_params` gives the average, which Keras's `fit` leaves in th
 0.75
 """
 
+from collections.abc import Callable
 from typing import Any, Unpack
 
 import jax.numpy as jnp
@@ -18,12 +19,13 @@ from jax.typing import ArrayLike
 from sgdx import _checks, _trees
 from sgdx.engine.link import Link
 from sgdx.engine.scalars import Hyperparameter, Schedule, as_float
+from sgdx.engine.settings import static
 from sgdx.links.accumulation import MultiSteps
 from sgdx.links.averaging import AverageWeights
 from sgdx.links.chain import chain
 from sgdx.links.clipping import ClipByGlobalNorm, ClipByLeafNorm, ClipByValue
+from sgdx.optimizers.factory import Extras, LearningRate, from_variant
 from sgdx.rules import arithmetic, layerwise, variants
-from sgdx.rules.factory import Extras, LearningRate
 from sgdx.rules.rule import Rule
 from sgdx.schedules import nadam_momentum
 
@@ -41,7 +43,11 @@ __all__ = [
     "RMSprop",
 ]
 
-_CLIPS = {"clipnorm": ClipByLeafNorm, "clipvalue": ClipByValue, "global_clipnorm": ClipByGlobalNorm}
+_CLIPS: dict[str, Callable[[ArrayLike], Link]] = {
+    "clipnorm": ClipByLeafNorm,
+    "clipvalue": ClipByValue,
+    "global_clipnorm": ClipByGlobalNorm,
+}
 _UNSUPPORTED = {
     "ema_overwrite_frequency": "set params = opt.eval_params(state, params) at those steps",
     "loss_scale_factor": "put optax.scale(1 / factor) before the optimizer in sgdx.chain",
@@ -76,7 +82,11 @@ class Options(Extras, total=False):
 
 
 def _port(
-    rule: Rule, learning_rate: Any, weight_decay: Any, options: Options, **hyperparameters: Any
+    rule: Rule,
+    learning_rate: LearningRate,
+    weight_decay: Hyperparameter | None,
+    options: Options,
+    **hyperparameters: object,
 ) -> Link:
     # `optax.inject_hyperparams` hands `**options` back as one keyword of that name.
     given: dict[str, Any] = dict(options)
@@ -91,7 +101,7 @@ def _port(
     if every > 1 and _trees.is_function(learning_rate):
         learning_rate = Partial(_at_last_gradient, learning_rate, every)
     extras = {k: v for k, v in given.items() if k in Extras.__annotations__}
-    link: Link = variants.ported(rule, learning_rate, weight_decay, **extras, **hyperparameters)
+    link: Link = from_variant(rule, learning_rate, weight_decay, **extras, **hyperparameters)
     clips = {name: given[name] for name in _CLIPS if not variants.is_zero(given.get(name))}
     if len(clips) > 1:
         raise ValueError(f"give only one of {' and '.join(clips)}, as in Keras")
@@ -103,28 +113,25 @@ def _port(
     if given.get("use_ema"):
         decay = given.get("ema_momentum", 0.99)
         _checks.check_numbers(_checks.DECAY, ema_momentum=decay)
-        link = chain(link, _Average((decay, every)))
+        link = chain(link, _Average(None, 1 - decay, every))
     return link
 
 
-def _at_last_gradient(schedule: Schedule, every: int, count: Array) -> Array:
+def _at_last_gradient(schedule: Schedule, every: int, count: Array) -> ArrayLike:
     return schedule((count + 1) * every - 1)
-
-
-def _after_first_step(decay: ArrayLike, every: int, count: Array) -> Array:
-    """The average's decay. Optimizers that 0.2 pickled name this function."""
-    return jnp.where(count < every, 0, as_float(decay))
 
 
 class _Average(AverageWeights):
     """Keras's average is not debiased. It starts from the weights as the first step leaves them."""
 
+    every: int = static()
+
     def share(self, count: Array) -> Array:
-        decay, every = self.settings
-        return 1 - _after_first_step(decay, every, count)
+        assert self.rest is not None
+        return jnp.where(count < self.every, 1, as_float(self.rest))
 
 
-def _betas(beta_1: Any, beta_2: Any) -> dict[str, Any]:
+def _betas(beta_1: Hyperparameter, beta_2: Hyperparameter) -> dict[str, Hyperparameter]:
     _checks.check_hyperparameters(_checks.DECAY, beta_1=beta_1, beta_2=beta_2)
     return {"b1": beta_1, "b2": beta_2}
 

@@ -12,12 +12,12 @@ from typing import Any, Unpack
 import jax.numpy as jnp
 from jax import Array
 
-from sgdx import _checks
+from sgdx import _checks, _frameworks
 from sgdx._trees import Path, PyTree
 from sgdx.engine.optimizer import Optimizer
 from sgdx.engine.scalars import Hyperparameter
+from sgdx.optimizers.factory import Extras, LearningRate, from_variant
 from sgdx.rules import arithmetic, layerwise, variants
-from sgdx.rules.factory import Extras, LearningRate
 from sgdx.rules.matrix_variants import muon_rule
 from sgdx.rules.plan import Matrix
 from sgdx.rules.rule import Rule, Shape
@@ -69,23 +69,23 @@ def _real_ascent(g: Array) -> Array:
 
 def _port(
     rule: Rule,
-    lr: Any,
-    weight_decay: Any,
+    lr: LearningRate,
+    weight_decay: Hyperparameter,
     options: Options,
     decoupled: bool = False,
-    **hyperparameters: Any,
+    **hyperparameters: object,
 ) -> Optimizer:
     # `optax.inject_hyperparams` hands `**options` back as one keyword of that name.
     given: dict[str, Any] = dict(options)
     given |= given.pop("options", {})
     if unknown := given.keys() - Options.__annotations__.keys():
         raise TypeError(f"torch's optimizer has no argument {', '.join(sorted(unknown))}")
-    extras: dict[str, Any] = {k: v for k, v in given.items() if k in Extras.__annotations__}
+    extras = {k: v for k, v in given.items() if k in Extras.__annotations__}
     is_linear = rule in (arithmetic.SGD, variants.TRACE)
     descend, ascend = (None, jnp.negative) if is_linear else (_real, _real_ascent)
     counts = rule.takes("t") or "b1" in rule.decays
     rule = variants.on_gradient(rule, not decoupled, ascend if given.get("maximize") else descend)
-    optimizer = variants.ported(rule, lr, weight_decay, **extras, **hyperparameters)
+    optimizer = from_variant(rule, lr, weight_decay, **extras, **hyperparameters)
     return optimizer.changed(counts_each_leaf=counts)
 
 
@@ -275,11 +275,10 @@ def Muon(
     own |= {"beta": momentum, "eps": eps, "nesterov": bool(nesterov)}
     own |= {"rms": 0.2} if adjust_lr_fn == "match_rms_adamw" else {}
     shared = lr, weight_decay, mask, multipliers, state_precision
-    return variants.ported(rule, *shared, **own).changed(axes=_layout)
+    return from_variant(rule, *shared, **own).with_layout(axes=_layout)
 
 
 def _layout(path: Path, shape: Shape) -> Matrix | None:
     if len(shape) != 2:
         return None
-    # Flax's boxes add a "value" to the path.
-    return Matrix(0, 1) if {"kernel", "w"}.intersection(path[-2:]) else Matrix(1, 0)
+    return Matrix(0, 1) if _frameworks.unboxed(path)[-1:] in (("kernel",), ("w",)) else Matrix(1, 0)

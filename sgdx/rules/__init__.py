@@ -1,1 +1,1 @@
-"""Rules: their vocabulary, their arithmetic, and the factories that users call."""
+"""The rules: each paper's arithmetic on one array, with no knowledge of trees or storage."""

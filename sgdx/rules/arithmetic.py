@@ -3,61 +3,59 @@
 `g` is the gradient and `s` holds the moments.
 """
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 
-from sgdx.rules.rule import Decay, Rule, sqrt, square
+from sgdx.rules.rule import Decay, Moments, Rule, sqrt, square
 
 
-def with_decay(x: Array, w: Any, weight_decay: Any) -> Array:
+def with_decay(x: Array, w: Array, weight_decay: Array | None) -> Array:
     """x + λw. A weight that does not decay may be infinite, as in an attention mask."""
     return x if weight_decay is None else jnp.where(weight_decay == 0, x, x + weight_decay * w)
 
 
-def sgd(g: Array, s: Any, lr: Array) -> Array:
+def sgd(g: Array, s: Moments, lr: Array) -> Array:
     return -lr * g
 
 
-def momentum(g: Array, s: Any, lr: Array, momentum: Decay) -> Array:
+def momentum(g: Array, s: Moments, lr: Array, momentum: Decay) -> Array:
     s.v = momentum.value * s.v + lr * g
     return -s.v
 
 
-def nesterov(g: Array, s: Any, lr: Array, momentum: Decay) -> Array:
+def nesterov(g: Array, s: Moments, lr: Array, momentum: Decay) -> Array:
     s.v = momentum.value * s.v + lr * g
     return -(lr * g + momentum.next.value * s.v)
 
 
-def behind_look_ahead(w: Array, s: Any, momentum: Decay) -> Array:
+def behind_look_ahead(w: Array, s: Moments, momentum: Decay) -> Array:
     return w + momentum.value * s.v
 
 
-def adagrad(g: Array, s: Any, lr: Array, eps: Array) -> Array:
+def adagrad(g: Array, s: Moments, lr: Array, eps: Array) -> Array:
     s.G = s.G + square(g)
     return -lr * g / sqrt(s.G + eps)
 
 
-def adadelta(g: Array, s: Any, lr: Array, rho: Decay, eps: Array) -> Array:
+def adadelta(g: Array, s: Moments, lr: Array, rho: Decay, eps: Array) -> Array:
     s.E = rho.average(s.E, square(g))
     delta = -g * sqrt(s.D + eps) / sqrt(s.E + eps)
     s.D = rho.average(s.D, square(delta))
     return lr * delta
 
 
-def rmsprop(g: Array, s: Any, lr: Array, decay: Decay, eps: Array) -> Array:
+def rmsprop(g: Array, s: Moments, lr: Array, decay: Decay, eps: Array) -> Array:
     s.E = decay.average(s.E, square(g))
     return -lr * g / sqrt(s.E + eps)
 
 
-def adam(g: Array, s: Any, lr: Array, b1: Decay, b2: Decay, eps: Array) -> Array:
+def adam(g: Array, s: Moments, lr: Array, b1: Decay, b2: Decay, eps: Array) -> Array:
     s.m = b1.average(s.m, g)
     s.v = b2.average(s.v, square(g))
     return -lr * b1.debias(s.m) / (sqrt(b2.debias(s.v)) + eps)
 
 
-def adamax(g: Array, s: Any, lr: Array, b1: Decay, b2: Decay, eps: Array) -> Array:
+def adamax(g: Array, s: Moments, lr: Array, b1: Decay, b2: Decay, eps: Array) -> Array:
     s.m = b1.average(s.m, g)
     s.u = jnp.maximum(b2.value * s.u, abs(g))
     return -lr * b1.debias(s.m / (s.u + eps))
@@ -68,13 +66,13 @@ def look_ahead(g: Array, m: Array, mu: Decay) -> Array:
     return mu.debias(mu.rest) * g + mu.next.debias(mu.next.value) * m
 
 
-def nadam(g: Array, s: Any, lr: Array, mu: Decay, b2: Decay, eps: Array) -> Array:
+def nadam(g: Array, s: Moments, lr: Array, mu: Decay, b2: Decay, eps: Array) -> Array:
     s.m = mu.average(s.m, g)
     s.v = b2.average(s.v, square(g))
     return -lr * look_ahead(g, s.m, mu) / (sqrt(b2.debias(s.v)) + eps)
 
 
-def amsgrad(g: Array, s: Any, lr: Array, b1: Decay, b2: Decay, eps: Array) -> Array:
+def amsgrad(g: Array, s: Moments, lr: Array, b1: Decay, b2: Decay, eps: Array) -> Array:
     adam(g, s, lr, b1, b2, eps)
     s.v_max = jnp.maximum(s.v_max, b2.debias(s.v))
     return -lr * b1.debias(s.m) / (sqrt(s.v_max) + eps)
@@ -88,13 +86,13 @@ def rectifier(b2: Decay, t: Array) -> tuple[Array, Array]:
     return length, sqrt(jnp.where(length > 4, ratio, 0))
 
 
-def radam(g: Array, s: Any, lr: Array, b1: Decay, b2: Decay, eps: Array, t: Array) -> Array:
+def radam(g: Array, s: Moments, lr: Array, b1: Decay, b2: Decay, eps: Array, t: Array) -> Array:
     length, r = rectifier(b2, t)
     rectified = adam(g, s, r * lr, b1, b2, eps)
     return jnp.where(length >= 5, rectified, -lr * b1.debias(s.m))
 
 
-def lion(g: Array, s: Any, lr: Array, b1: Decay, b2: Decay) -> Array:
+def lion(g: Array, s: Moments, lr: Array, b1: Decay, b2: Decay) -> Array:
     c = b1.average(s.m, g)
     s.m = b2.average(s.m, g)
     return -lr * jnp.sign(c)

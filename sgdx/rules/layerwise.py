@@ -5,34 +5,46 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from sgdx.rules import arithmetic
-from sgdx.rules.rule import Decay, Kind, Rule, Shape, sqrt, square, sum_along
+from sgdx.rules.rule import Decay, Kind, Moments, Rule, Shape, sqrt, square, sum_along
 
 Norm: TypeAlias = Callable[[Array], Array]
+# From the shape of a weight, the axes that Adafactor's `v_row` and `v_col` average over.
+Axes: TypeAlias = Callable[[Shape], tuple[int, int]]
 
 
-def trust_ratio(weight: Array, step: Array, coefficient: Any = 1.0, eps: Any = 0.0) -> Array:
+def trust_ratio(
+    weight: Array, step: Array, coefficient: ArrayLike = 1.0, eps: ArrayLike = 0.0
+) -> Array:
     """The ratio of two norms; 1 if either is zero, so that a leaf of zeros can start to move."""
     is_zero = (weight == 0) | (step == 0)
     return jnp.where(is_zero, 1, coefficient * weight / jnp.where(is_zero, 1, step + eps))
 
 
+def optax_trust_ratio(
+    g: Array, s: Moments, w: Array, trust_coefficient: Array, eps: Array, norm_of: Norm
+) -> Array:
+    """A direction: the update, scaled to the length of the weight."""
+    return trust_ratio(norm_of(w), norm_of(g), trust_coefficient, eps) * g
+
+
 def lamb(
     g: Array,
-    s: Any,
+    s: Moments,
     w: Array,
     lr: Array,
     b1: Decay,
     b2: Decay,
     eps: Array,
-    eps_root: Any,
-    weight_decay: Any,
+    eps_root: ArrayLike,
+    weight_decay: Array | None,
     norm_of: Norm,
 ) -> Array:
     s.m = b1.average(s.m, g)
@@ -44,16 +56,16 @@ def lamb(
 
 def lars(
     g: Array,
-    s: Any,
+    s: Moments,
     w: Array,
     lr: Array,
     momentum: Decay,
     trust_coefficient: Array,
     eps: Array,
     nesterov: bool,
-    weight_decay: Any,
+    weight_decay: Array | None,
     norm_of: Norm,
-    adapts: Any = 1,
+    adapts: ArrayLike = 1,
 ) -> Array:
     u = arithmetic.with_decay(g, w, weight_decay)
     ratio = jnp.where(adapts, trust_ratio(norm_of(w), norm_of(u), trust_coefficient, eps), 1)
@@ -68,20 +80,29 @@ def _rms(x: Array, norm_of: Norm) -> Array:
     return norm_of(x) / max(x.size, 1) ** 0.5
 
 
-def factored_axes(shape: Shape, largest: bool) -> tuple[int, int]:
-    """The axes that `v_row` and `v_col` average over: the two largest, or else the last two."""
-    order = np.argsort(shape, kind="stable") if largest else range(len(shape))
+def largest_axes(shape: Shape) -> tuple[int, int]:
+    order = np.argsort(shape, kind="stable")
     return int(order[-1]), int(order[-2])
 
 
+def optax_axes(shape: Shape) -> tuple[int, int]:
+    """optax's sort is not stable, so its choice among equal axes depends on the processor."""
+    order = np.argsort(shape)
+    return int(order[-1]), int(order[-2])
+
+
+def last_axes(shape: Shape) -> tuple[int, int]:
+    return len(shape) - 1, len(shape) - 2
+
+
 def _root_factors(
-    squares: Array, s: Any, rest: Array, largest: bool, least_mean: Any = 0.0
-) -> tuple[Any, Array]:
+    squares: Array, s: Moments, rest: Array, axes: Axes, least_mean: ArrayLike = 0.0
+) -> tuple[ArrayLike, Array]:
     """Averages the squares into the state, and gives two factors of the root of that average."""
     if s.v.shape == squares.shape:
         s.v = (1 - rest) * s.v + rest * squares
         return 1.0, sqrt(s.v)
-    across, down = factored_axes(squares.shape, largest)
+    across, down = axes(squares.shape)
     s.v_row = (1 - rest) * s.v_row + rest * _mean(squares, across)
     s.v_col = (1 - rest) * s.v_col + rest * _mean(squares, down)
     row, column = jnp.expand_dims(s.v_row, across), jnp.expand_dims(s.v_col, down)
@@ -90,18 +111,18 @@ def _root_factors(
     return sqrt(row) / sqrt(jnp.maximum(mean, least_mean)), sqrt(column)
 
 
-def _normalized(g: Array, s: Any, rest: Array, eps: Array, largest: bool) -> Array:
-    row, column = _root_factors(square(g) + eps, s, rest, largest)
+def _normalized(g: Array, s: Moments, rest: Array, eps: Array, axes: Axes) -> Array:
+    row, column = _root_factors(square(g) + eps, s, rest, axes)
     return g * (1 / row) * (1 / column) if jnp.ndim(row) else g / column
 
 
-def _clipped(u: Array, threshold: Any, norm_of: Norm) -> Array:
+def _clipped(u: Array, threshold: Array | None, norm_of: Norm) -> Array:
     return u if threshold is None else u * (1 / jnp.maximum(1, _rms(u, norm_of) / threshold))
 
 
 def adafactor(
     g: Array,
-    s: Any,
+    s: Moments,
     w: Array,
     lr: Array,
     t: Array,
@@ -111,12 +132,15 @@ def adafactor(
     momentum: Decay,
     relative: bool,
     decay_has_rate: bool,
-    weight_decay: Any,
+    weight_decay: Array | None,
     norm_of: Norm,
-    threshold: Any = None,
+    threshold: Array | None = None,
+    like_optax: bool = False,
 ) -> Array:
     rest = jnp.maximum(t - decay_offset, 1) ** -decay_rate
-    u = _clipped(_normalized(g, s, rest, eps, largest=True), threshold, norm_of)
+    u = _clipped(
+        _normalized(g, s, rest, eps, optax_axes if like_optax else largest_axes), threshold, norm_of
+    )
     u = u * (lr * jnp.maximum(_rms(w, norm_of), 1e-3) if relative else lr)
     if hasattr(s, "m"):
         s.m = momentum.average(s.m, u)
@@ -132,7 +156,7 @@ def _relative_rate(lr: Array, t: Array, scale: Array, least_scale: Array) -> Arr
 
 def torch_adafactor(
     g: Array,
-    s: Any,
+    s: Moments,
     w: Array,
     lr: Array,
     t: Array,
@@ -140,23 +164,23 @@ def torch_adafactor(
     eps2: Array,
     d: Array,
     norm_of: Norm,
-    eps1: Any = None,
+    eps1: Array | None = None,
 ) -> Array:
     """torch puts a floor under the root, where others add ε to the squares."""
-    eps1 = jnp.finfo(g.dtype).eps if eps1 is None else eps1
-    row, column = _root_factors(square(g), s, t**beta2_decay, largest=False, least_mean=eps1)
-    u = _clipped(g / jnp.maximum(row * column, eps1), d, norm_of)
+    floor = jnp.finfo(g.dtype).eps if eps1 is None else eps1
+    row, column = _root_factors(square(g), s, t**beta2_decay, last_axes, least_mean=floor)
+    u = _clipped(g / jnp.maximum(row * column, floor), d, norm_of)
     return -_relative_rate(lr, t, _rms(w, norm_of), eps2) * u
 
 
-def _shrinkage(lr: Array, weight_decay: Any) -> Any:
+def _shrinkage(lr: Array, weight_decay: Array | None) -> Array:
     """Keras decays a weight before the rule measures it."""
-    return 0.0 if weight_decay is None else lr * weight_decay
+    return jnp.zeros_like(lr) if weight_decay is None else lr * weight_decay
 
 
 def keras_adafactor(
     g: Array,
-    s: Any,
+    s: Moments,
     w: Array,
     lr: Array,
     t: Array,
@@ -164,25 +188,23 @@ def keras_adafactor(
     epsilon_1: Array,
     epsilon_2: Array,
     clip_threshold: Array,
-    weight_decay: Any,
+    weight_decay: Array | None,
     norm_of: Norm,
 ) -> Array:
     lost = _shrinkage(lr, weight_decay)
-    u = _clipped(
-        _normalized(g, s, t**beta_2_decay, epsilon_1, largest=False), clip_threshold, norm_of
-    )
+    u = _clipped(_normalized(g, s, t**beta_2_decay, epsilon_1, last_axes), clip_threshold, norm_of)
     return -_relative_rate(lr, t, abs(1 - lost) * _rms(w, norm_of), epsilon_2) * u - lost * w
 
 
 def keras_lamb(
     g: Array,
-    s: Any,
+    s: Moments,
     w: Array,
     lr: Array,
     b1: Decay,
     b2: Decay,
     eps: Array,
-    weight_decay: Any,
+    weight_decay: Array | None,
     norm_of: Norm,
 ) -> Array:
     lost = _shrinkage(lr, weight_decay) * w
@@ -194,11 +216,11 @@ class _FactorShape:
     """The shape of one of Adafactor's moments. As in optax, one that is not in use has (1,)."""
 
     name: str
-    largest: bool
+    axes: Axes
     smallest_factored: float
 
     def __call__(self, shape: Shape) -> Shape | None:
-        axes = factored_axes(shape, self.largest) if len(shape) > 1 else None
+        axes = self.axes(shape) if len(shape) > 1 else None
         if axes is None or shape[axes[1]] < self.smallest_factored:
             return None if self.name == "v" else (1,)
         if self.name == "v":
@@ -208,12 +230,12 @@ class _FactorShape:
 
 def factored(
     function: Callable[..., Array],
-    largest: bool = False,
+    axes: Axes = last_axes,
     smallest_factored: float = 0,
     mean: bool = False,
 ) -> Rule:
     """One of the Adafactors, with a mean of its steps if asked."""
-    shapes = {x: _FactorShape(x, largest, smallest_factored) for x in ("v_row", "v_col", "v")}
+    shapes = {x: _FactorShape(x, axes, smallest_factored) for x in ("v_row", "v_col", "v")}
     moments: dict[str, Kind] = dict.fromkeys(shapes, "square")
     if mean:
         moments["m"] = "signed"
@@ -222,6 +244,7 @@ def factored(
 
 LAMB = Rule(lamb, arithmetic.ADAM.moments, arithmetic.ADAM.decays)
 LARS = Rule(lars, arithmetic.MOMENTUM.moments, arithmetic.MOMENTUM.decays)
+OPTAX_TRUST_RATIO = Rule(optax_trust_ratio)
 KERAS_LAMB = dataclasses.replace(LAMB, function=keras_lamb)
 KERAS_ADAFACTOR = factored(keras_adafactor)
 TORCH_ADAFACTOR = factored(torch_adafactor)

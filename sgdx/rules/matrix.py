@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -18,7 +17,7 @@ from sgdx.rules.orthogonal import (
     product,
     symmetric,
 )
-from sgdx.rules.rule import Decay, Rule, Shape, sqrt, square
+from sgdx.rules.rule import Decay, Moments, Rule, Shape, sqrt, square
 
 # SOAP's bases start from the identity, so they are refreshed at each of its first steps.
 _SETTLING_STEPS = 10
@@ -26,7 +25,7 @@ _SETTLING_STEPS = 10
 _LARGEST_RMS = 1.4
 
 
-def muon(g: Array, s: Any, lr: Array, momentum: Decay, nesterov: bool) -> Array:
+def muon(g: Array, s: Moments, lr: Array, momentum: Decay, nesterov: bool) -> Array:
     s.m = momentum.average(s.m, g)
     x = momentum.average(s.m, g) if nesterov else s.m
     x = orthogonalize(normalized(x) / 1.01, POLAR_EXPRESS)
@@ -36,7 +35,7 @@ def muon(g: Array, s: Any, lr: Array, momentum: Decay, nesterov: bool) -> Array:
 
 def soap(
     g: Array,
-    s: Any,
+    s: Moments,
     lr: Array,
     b1: Decay,
     b2: Decay,
@@ -46,7 +45,8 @@ def soap(
     nesterov: bool,
     t: Array,
 ) -> Array:
-    # The bases never see the gradient that they rotate: they would fit it and nothing else.
+    # Refresh before this gradient is accumulated. Bases fitted to a gradient of low rank would put
+    # all of it, and the momentum, in directions where v is still about 0.
     is_due = (t <= _SETTLING_STEPS) | (t % refresh_every == 0)
     refresh = functools.partial(_refreshed, s.L, s.R, b1.correction**2 / b2.correction)
     s.A, s.B, s.m, s.v = lax.cond(is_due, refresh, lambda *old: old, s.A, s.B, s.m, s.v)
@@ -64,11 +64,11 @@ def _refreshed(
     """New bases, with Adam's moments carried into them."""
     (new_A, rows), (new_B, columns) = _power_step(L, A), _power_step(R, B)
     m = _between(adjoint(new_A), _between(A, m, adjoint(B)), new_B)
-    # v is only reordered, so m may land where v is about 0. A mean square is at least the mean's.
+    # v is only reordered, not rotated, so it may be too small for m. But v̂ ≥ m̂² always holds.
     return new_A, new_B, m, jnp.maximum(v[rows][:, columns], debias * square(m))
 
 
-def _power_step(covariance: Array, basis: Array) -> tuple[Array, Any]:
+def _power_step(covariance: Array, basis: Array) -> tuple[Array, Array | slice]:
     """A step of orthogonal iteration, and the order in which it took the old basis's columns."""
     if _is_left_out(basis):
         return basis, slice(None)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from jax import Array, lax
 from sgdx import _checks
 from sgdx.rules.arithmetic import look_ahead
 from sgdx.rules.orthogonal import normalized, orthogonalize
-from sgdx.rules.rule import Decay, Rule
+from sgdx.rules.rule import Decay, Moments, Rule
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,13 +24,13 @@ class Muon:
     def __call__(
         self,
         g: Array,
-        s: Any,
+        s: Moments,
         lr: Array,
         beta: Decay,
         eps: Array,
         nesterov: bool,
-        rms: Any = None,
-        repeats: Any = None,
+        rms: Array | None = None,
+        repeats: Array | None = None,
     ) -> Array:
         s.m = beta.average(s.m, g)
         if self.is_torch:
@@ -49,14 +50,16 @@ class Muon:
         return -lr * scale * (1 if rms is None else rms) * x
 
 
-def muon_rule(coefficients: Any, steps: Any, is_torch: bool) -> tuple[Rule, dict[str, Any]]:
+def muon_rule(
+    coefficients: Sequence[object], steps: int | Array, is_torch: bool
+) -> tuple[Rule, dict[str, Any]]:
     """The rule for one (a, b, c) or one for each step, and any hyperparameter it then needs."""
     _checks.check_numbers(_checks.COUNTING, ns_steps=steps)
     table = np.asarray(coefficients, float)
     if table.ndim not in (1, 2) or table.shape[-1] != 3:
         raise ValueError(f"Newton-Schulz needs coefficients (a, b, c), not {coefficients}")
     # `optax.inject_hyperparams` makes an array of the count.
-    own = {"repeats": steps} if table.ndim == 1 and isinstance(steps, Array) else {}
+    own: dict[str, Any] = {"repeats": steps} if table.ndim == 1 and isinstance(steps, Array) else {}
     if table.ndim == 1:
         table = np.tile(table, (1 if own else int(steps), 1))
     function = Muon(tuple(map(tuple, table.tolist())), is_torch)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from sgdx.rules.rule import sqrt, square
 
 # (a, b, c) for each step of X ← aX + b(XXᵀ)X + c(XXᵀ)²X.
-Coefficients: TypeAlias = Sequence[Sequence[Any]]
+Coefficients: TypeAlias = Sequence[Sequence[float]]
 
 # Amsel, Persson, Musco and Gower (2025). Singular values in [1e-3, 1] end in [0.86, 1.13].
 POLAR_EXPRESS = (
@@ -31,7 +31,7 @@ _ABOVE_HIGH |= {"BF16_BF16_F32_X6", "BF16_BF16_F32_X9"}
 
 def product(*matrices: Array) -> Array:
     """From left to right. A TPU's default precision is bfloat16, too coarse for these rules."""
-    precision = None if jax.config.jax_default_matmul_precision in _ABOVE_HIGH else "high"
+    precision = None if jax.config.values["jax_default_matmul_precision"] in _ABOVE_HIGH else "high"
     return functools.reduce(functools.partial(jnp.matmul, precision=precision), matrices)
 
 

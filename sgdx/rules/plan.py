@@ -5,16 +5,15 @@ import fnmatch
 import functools
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
 import optax
 
-from sgdx._trees import is_trainable
-
-Shape = tuple[int, ...]
-Path = tuple[str, ...]
+from sgdx import _frameworks
+from sgdx._trees import Path, PyTree, is_trainable
+from sgdx.rules.rule import Shape
 
 _GAINS = {"scale", "gain", "gamma"}
 _BIASES = {"bias", "b", "beta", "offset"}
@@ -75,7 +74,7 @@ class Entry(NamedTuple):
     role: str
 
 
-class Plan(dict[str, Entry]):
+class PlanTable(dict[str, Entry]):
     """Each trainable weight's `Entry`, by its path. It prints as a table."""
 
     def __str__(self) -> str:
@@ -91,7 +90,7 @@ def _describe(entry: Entry) -> str:
     return f"{'matrix' if count == 1 else f'{count} matrices'} of {inputs} x {outputs}"
 
 
-def plan(params: Any, overrides: Overrides | None = None) -> Plan:
+def plan(params: PyTree, overrides: Overrides | None = None) -> PlanTable:
     """How `soap`, `muon` and other rules of matrix scope treat each weight.
 
     Hidden kernels are matrices. Embeddings, the head, gains and biases are left to AdamW. The roles
@@ -112,10 +111,10 @@ def plan(params: Any, overrides: Overrides | None = None) -> Plan:
     hidden/bias    (8,)        vector    AdamW
     hidden/kernel  (8, 8)      dense     matrix of 8 x 8
     """
-    return Plan((path, entry) for path, entry in entries(params, overrides) if entry)
+    return PlanTable((path, entry) for path, entry in entries(params, overrides) if entry)
 
 
-def entries(params: Any, overrides: Overrides | None) -> list[tuple[str, Entry | None]]:
+def entries(params: PyTree, overrides: Overrides | None) -> list[tuple[str, Entry | None]]:
     """Each leaf's path and entry, in order. A leaf that is not trained has no entry."""
     check_overrides(overrides)
     model = _Model(params)
@@ -144,7 +143,7 @@ def entries(params: Any, overrides: Overrides | None) -> list[tuple[str, Entry |
     return [(name, entry(path, name)) for path, name in zip(model.paths, names, strict=True)]
 
 
-def vectors(params: Any) -> list[bool]:
+def vectors(params: PyTree) -> list[bool]:
     """For each leaf in order, whether it is a gain, a bias or another vector."""
     model = _Model(params)
     return [path in model.shapes and model.is_vector(path) for path in model.paths]
@@ -162,10 +161,9 @@ def check_overrides(overrides: Overrides | None) -> None:
         )
 
 
-def _path(keys: Sequence[Any]) -> Path:
+def _path(keys: jax.tree_util.KeyPath) -> Path:
     """The path as its user knows it: without the `.value` of Flax's boxes."""
-    if keys and keys[-1] == jax.tree_util.GetAttrKey("value"):
-        keys = keys[:-1]
+    keys = keys[:-1] if _frameworks.is_boxed(keys) else keys
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
 
 
@@ -174,12 +172,7 @@ def _words(name: str) -> list[str]:
     return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", name)]
 
 
-def _is_equinox_layer(node: Any) -> bool:
-    from_equinox = any(cls.__module__.startswith("equinox.nn.") for cls in type(node).__mro__)
-    return from_equinox and hasattr(node, "weight")
-
-
-def _is_masked(node: Any) -> bool:
+def _is_masked(node: object) -> bool:
     return isinstance(node, optax.MaskedNode)
 
 
@@ -189,17 +182,17 @@ def _split(inputs_from: int, outputs_from: int, ndim: int) -> Matrix:
 
 
 class _Model:
-    """The evidence about a tree of weights. A layer is the node that holds a leaf."""
+    """The names and shapes in a tree of weights. A layer is the node that holds a leaf."""
 
-    def __init__(self, params: Any) -> None:
-        def find(is_wanted: Any) -> dict[Path, Any]:
+    def __init__(self, params: PyTree) -> None:
+        def find(is_wanted: Callable[[object], bool]) -> dict[Path, object]:
             nodes = jax.tree.leaves_with_path(params, is_leaf=is_wanted)
             return {_path(keys): node for keys, node in nodes if is_wanted(node)}
 
         leaves = [(_path(keys), x) for keys, x in jax.tree.leaves_with_path(params)]
         self.paths = [path for path, _ in leaves]
         self.shapes = {p: tuple(getattr(x, "shape", ())) for p, x in leaves if is_trainable(x)}
-        self.equinox, self.masked = find(_is_equinox_layer), list(find(_is_masked))
+        self.equinox, self.masked = find(_frameworks.is_equinox_layer), list(find(_is_masked))
         self.below: dict[Path, list[Path]] = {}
         for path in self.shapes:
             for length in range(len(path)):
@@ -264,7 +257,7 @@ class _Model:
         return max(numbered(), default=(0, None))[1]
 
     def stack(self, path: Path) -> int:
-        """How many leading axes count layers. The nearest gain tells: alone it would have one."""
+        """How many leading axes count layers. A norm's scale is 1-D, so extra axes mean a stack."""
         for length in reversed(range(len(path))):
             if (count := self.stacks[path[:length]]) is not None:
                 return count

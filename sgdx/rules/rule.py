@@ -5,7 +5,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, Protocol, get_args
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,13 @@ Kind = Literal["mean", "signed", "square", "peak"]
 Shape = tuple[int, ...]
 # After this factor, the squares of 2⁴⁰ of the largest float32s still have a finite sum.
 _SHRINK = 2.0**-85
+
+
+class Moments(Protocol):
+    """The `s` of a rule: each of its moments is an attribute, to read and to assign."""
+
+    def __getattr__(self, name: str) -> Array: ...
+    def __setattr__(self, name: str, value: Array) -> None: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,8 +47,8 @@ class Rule:
             for which the function gives None: there it is shaped and held like any other.
         scope: with "matrix", `function` and `shapes` see one matrix at a time, with a row for each
             input. `by_plan` finds the matrices in a model.
-        is_linear: whether the step is linear in the gradients. It then shows an infinite one by
-            itself, and the engine need not look for one.
+        is_linear: whether the step is linear in the gradients. An infinite gradient then reaches
+            the weight by itself, so the engine need not check for one.
 
     >>> def heavy_sign(g, s, lr, b):
     ...     s.m = b.average(s.m, g)
@@ -79,10 +86,14 @@ class Rule:
         return getattr(function, "__name__", type(function).__name__)
 
     def takes(self, name: str) -> bool:
-        return name in inspect.signature(self.function).parameters
+        return name in self._parameters
+
+    @functools.cached_property
+    def _parameters(self) -> frozenset[str]:
+        return frozenset(inspect.signature(self.function).parameters)
 
 
-def call(function: Callable[..., Array], array: Array, s: Any, **offered: Any) -> Array:
+def call(function: Callable[..., Array], array: Array, s: Moments, **offered: object) -> Array:
     """Call one of a rule's functions with those of the offered values that it names."""
     names = inspect.signature(function).parameters
     # Real scalars meet complex gradients here, whatever promotion mode the caller has set.
@@ -148,7 +159,8 @@ class Squares(NamedTuple):
 def sum_along(x: Array, axis: int) -> Array:
     """`x.sum(axis)`, in a form that XLA's CPU back end fuses with the arithmetic before it.
 
-    It stores the operand of a plain sum if that has another use, but not those of a sum of two.
+    XLA writes the operand of a plain sum to memory if anything else uses it. It does not do that
+    for a reduction of two arrays, so this sums `x` twice.
     """
     if jax.typeof(x).sharding.mesh.size > 1:
         return x.sum(axis)

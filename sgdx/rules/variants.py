@@ -12,11 +12,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from sgdx.engine.optimizer import Optimizer
-from sgdx.engine.scalars import Held, with_products
 from sgdx.rules import arithmetic
-from sgdx.rules.factory import from_rule
-from sgdx.rules.rule import Decay, Kind, Rule, call, sqrt, square
+from sgdx.rules.rule import Decay, Kind, Moments, Rule, call, sqrt, square
 
 
 def uncorrected(b: Decay) -> Decay:
@@ -24,9 +21,15 @@ def uncorrected(b: Decay) -> Decay:
 
 
 def trace(
-    g: Array, s: Any, lr: Array, momentum: Decay, nesterov: bool, t: Array, dampening: Any = None
+    g: Array,
+    s: Moments,
+    lr: Array,
+    momentum: Decay,
+    nesterov: bool,
+    t: Array,
+    dampening: Array | None = None,
 ) -> Array:
-    """Momentum with the rate outside the velocity. torch dampens only what joins a velocity."""
+    """Momentum with the rate outside the velocity. torch does not dampen the first gradient."""
     rule = arithmetic.nesterov if nesterov else arithmetic.momentum
     share = jnp.ones_like(lr)
     if dampening is not None:
@@ -34,14 +37,14 @@ def trace(
     return lr * rule(g, s, share, momentum)
 
 
-def torch_adagrad(g: Array, s: Any, lr: Array, lr_decay: Array, eps: Array, t: Array) -> Array:
+def torch_adagrad(g: Array, s: Moments, lr: Array, lr_decay: Array, eps: Array, t: Array) -> Array:
     arithmetic.adagrad(g, s, lr, eps)
     return -lr / (1 + (t - 1) * lr_decay) * g / (sqrt(s.G) + eps)
 
 
 def general_rmsprop(
     g: Array,
-    s: Any,
+    s: Moments,
     lr: Array,
     decay: Decay,
     eps: Array,
@@ -69,9 +72,32 @@ def general_rmsprop(
     return trace(inside * scaled, s, outside, momentum, nesterov, t)
 
 
+def optax_trace(g: Array, s: Moments, decay: Array, nesterov: bool) -> Array:
+    """A direction: `trace` with any decay."""
+    s.v = decay * s.v + g
+    return decay * s.v + g if nesterov else s.v
+
+
+def optax_ema(g: Array, s: Moments, decay: Decay) -> Array:
+    """A direction: the gradients' moving average, which is not debiased."""
+    s.m = decay.average(s.m, g)
+    return s.m
+
+
+def optax_stddev(
+    g: Array, s: Moments, decay: Decay, eps: Array, eps_in_sqrt: bool, bias_correction: bool
+) -> Array:
+    """The direction of centred RMSprop, in which E is the mean square and not the variance."""
+    decay = decay if bias_correction else uncorrected(decay)
+    s.mean = decay.average(s.mean, g)
+    s.E = decay.average(s.E, square(g))
+    spread = jnp.maximum(decay.debias(s.E) - square(decay.debias(s.mean)), 0)
+    return g / (sqrt(spread + eps) if eps_in_sqrt else sqrt(spread) + eps)
+
+
 def general_adam(
     g: Array,
-    s: Any,
+    s: Moments,
     lr: Array,
     b1: Decay,
     b2: Decay,
@@ -86,19 +112,19 @@ def general_adam(
 
 
 def rooted_nadam(
-    g: Array, s: Any, lr: Array, mu: Decay, b2: Decay, eps: Array, eps_root: Array
+    g: Array, s: Moments, lr: Array, mu: Decay, b2: Decay, eps: Array, eps_root: Array
 ) -> Array:
     """Nadam with optax's `eps_root`."""
     return general_adam(g, s, lr, mu, b2, eps, eps_root, nesterov=True)
 
 
-def _numerator(g: Array, s: Any, b1: Decay, nesterov: bool) -> Array:
+def _numerator(g: Array, s: Moments, b1: Decay, nesterov: bool) -> Array:
     return arithmetic.look_ahead(g, s.m, b1) if nesterov else b1.debias(s.m)
 
 
 def general_radam(
     g: Array,
-    s: Any,
+    s: Moments,
     lr: Array,
     b1: Decay,
     b2: Decay,
@@ -116,7 +142,7 @@ def general_radam(
 
 def optax_amsgrad(
     g: Array,
-    s: Any,
+    s: Moments,
     lr: Array,
     b1: Decay,
     b2: Decay,
@@ -131,7 +157,7 @@ def optax_amsgrad(
 
 
 def late_amsgrad(
-    g: Array, s: Any, lr: Array, b1: Decay, b2: Decay, eps: Array, eps_uncorrected: bool
+    g: Array, s: Moments, lr: Array, b1: Decay, b2: Decay, eps: Array, eps_uncorrected: bool
 ) -> Array:
     """torch and Keras take the maximum of v, and correct its bias afterwards."""
     shrink = 1 / sqrt(b2.correction)
@@ -139,13 +165,15 @@ def late_amsgrad(
     return arithmetic.amsgrad(g, s, lr * shrink, b1, uncorrected(b2), eps)
 
 
-def inner_eps_adamax(g: Array, s: Any, lr: Array, b1: Decay, b2: Decay, eps: Array) -> Array:
+def inner_eps_adamax(g: Array, s: Moments, lr: Array, b1: Decay, b2: Decay, eps: Array) -> Array:
     s.m = b1.average(s.m, g)
     s.u = jnp.maximum(b2.value * s.u, abs(g) + eps)
     return -lr * b1.debias(s.m / s.u)
 
 
-def steady_nadam(g: Array, s: Any, lr: Array, b1: Decay, mu: Decay, b2: Decay, eps: Array) -> Array:
+def steady_nadam(
+    g: Array, s: Moments, lr: Array, b1: Decay, mu: Decay, b2: Decay, eps: Array
+) -> Array:
     """torch and Keras average m with β₁ itself, and keep the schedule μ for the look-ahead."""
     arithmetic.adam(g, s, lr, b1, b2, eps)
     return -lr * arithmetic.look_ahead(g, s.m, mu) / (sqrt(b2.debias(s.v)) + eps)
@@ -155,6 +183,9 @@ _BETAS = ("b1", "b2")
 TRACE = Rule(trace, arithmetic.MOMENTUM.moments, ("momentum",), is_linear=True)
 # Without `iterate`, because Keras evaluates the look-ahead point itself.
 KERAS_NESTEROV = dataclasses.replace(arithmetic.NESTEROV, iterate=None)
+OPTAX_TRACE = Rule(optax_trace, arithmetic.MOMENTUM.moments, is_linear=True)
+OPTAX_EMA = Rule(optax_ema, {"m": "signed"}, ("decay",))
+OPTAX_STDDEV = Rule(optax_stddev, {"mean": "signed", "E": "square"}, ("decay",))
 TORCH_ADAGRAD = Rule(torch_adagrad, arithmetic.ADAGRAD.moments)
 ADAM = Rule(general_adam, arithmetic.ADAM.moments, _BETAS)
 ROOTED_NADAM = dataclasses.replace(arithmetic.NADAM, function=rooted_nadam)
@@ -166,9 +197,9 @@ STEADY_NADAM = Rule(steady_nadam, arithmetic.NADAM.moments, (*_BETAS, "mu"))
 
 
 def rmsprop(
-    decay: Any,
-    eps: Any,
-    momentum: Any,
+    decay: object,
+    eps: object,
+    momentum: object,
     centered: bool,
     eps_in_sqrt: bool = True,
     bias_correction: bool = False,
@@ -191,7 +222,7 @@ def adam(amsgrad: bool, eps_uncorrected: bool) -> tuple[Rule, dict[str, Any]]:
     return (LATE_AMSGRAD, own) if amsgrad else (ADAM, own | {"eps_root": 0.0, "nesterov": False})
 
 
-def is_zero(x: Any) -> bool:
+def is_zero(x: object) -> bool:
     """Whether an option is off. An array or a schedule may yet turn it on."""
     return x is None or (isinstance(x, int | float) and x == 0)
 
@@ -211,7 +242,7 @@ class _OnGradient:
             own[name] = inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY)
         return inspect.Signature(list(own.values()))
 
-    def __call__(self, g: Array, s: Any, **values: Any) -> Array:
+    def __call__(self, g: Array, s: Moments, **values: Any) -> Array:
         g = self.prepare(g) if self.prepare else g
         if values.get("weight_decay") is not None:
             g = g + values["weight_decay"] * values["w"]
@@ -221,19 +252,3 @@ class _OnGradient:
 def on_gradient(rule: Rule, coupled: bool, prepare: Callable[[Array], Array] | None = None) -> Rule:
     """The rule, fed `prepare(g)`, with the weight decay added to that if `coupled`."""
     return dataclasses.replace(rule, function=_OnGradient(rule.function, prepare, coupled))
-
-
-def with_held_decays(optimizer: Optimizer) -> Optimizer:
-    """With a bias correction of 1 − βᵗ even if β changes, as in other libraries."""
-    rule, given = optimizer.settings.rule, optimizer.settings.hyperparameters
-    # Nadam's μ is a schedule by design, and they do keep its product.
-    held = {name: Held(given[name]) for name in with_products(rule, given) if name != "mu"}
-    return optimizer.changed(hyperparameters=given | held)
-
-
-def ported(rule: Rule, learning_rate: Any, *arguments: Any, **keywords: Any) -> Optimizer:
-    """`from_rule`, with other libraries' bias correction and name for a velocity."""
-    optimizer = with_held_decays(from_rule(rule, learning_rate, *arguments, **keywords))
-    # A velocity without the rate means something else, so it has another name in the state.
-    is_trace = rule.name == trace.__name__ or keywords.get("rate_in_velocity") is False
-    return optimizer.changed(keys={"v": "trace"}) if is_trace else optimizer

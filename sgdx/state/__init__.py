@@ -1,1 +1,1 @@
-"""The state: its format, how moments are stored and rounded, and converting it."""
+"""The state: its format, and how its moments are laid out, stored and rounded."""

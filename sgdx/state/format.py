@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from sgdx._trees import PyTree
+
 
 class PlateauState(NamedTuple):
     """What the plateau rule has seen. `observed` counts the metrics that it has taken in."""
@@ -19,7 +21,18 @@ class PlateauState(NamedTuple):
     observed: Array
 
 
-class State(NamedTuple):
+class _Fields(NamedTuple):
+    count: Array  # type: ignore[assignment]
+    moments: dict[str, PyTree]
+    log_products: Array | None
+    last_rate: Array | None
+    plateau: PlateauState | None
+    narrowest: Array
+    missed: Array | None
+    tallies: dict[str, Array] | None = None
+
+
+class State(_Fields):
     """The state of an optimizer. A field that the optimizer has no use for is None.
 
     Attributes:
@@ -33,14 +46,12 @@ class State(NamedTuple):
         tallies: scalars that the rule keeps for the whole model, such as Schedule-Free's.
     """
 
-    count: Array  # type: ignore[assignment]
-    moments: dict[str, Any]
-    log_products: Array | None
-    last_rate: Array | None
-    plateau: PlateauState | None
-    narrowest: Array
-    missed: Array | None
-    tallies: dict[str, Array] | None = None
+    # On the result of `init` alone, the optimizer that made it. optax's wrappers hide what they
+    # wrap, so `convert_state` has no other way to find it. It is no field, and is never saved.
+    made_by: object = None
+
+    def __getstate__(self) -> None:
+        return None
 
     @property
     def learning_rate(self) -> Array | None:
@@ -54,7 +65,7 @@ class IterateState(State):
     __slots__ = ()
 
 
-def records(state: Any) -> Iterator[Any]:
+def records(state: PyTree) -> Iterator[Any]:
     """Every NamedTuple in a state, outermost first, without searching an optimizer's moments."""
     if isinstance(state, tuple) and hasattr(state, "_fields"):
         yield state
@@ -72,7 +83,7 @@ def zeros_like(w: Any, dtype: np.dtype, shape: tuple[int, ...] | None = None) ->
     if isinstance(w, jax.Ref):
         w = w[...]
     if isinstance(w, jax.core.Tracer) and jax.typeof(w).memory_space == jax.memory.Space.Device:
-        # Sharded like `w`, whereas those of `zeros_like` are replicated under `jit`.
+        # Under `jit`, `jnp.zeros_like` would be replicated. These zeros are sharded like `w`.
         return jnp.where(False, w, 0).real.astype(dtype)
     if isinstance(w, jax.ShapeDtypeStruct):
         return jnp.zeros(w.shape, dtype, device=w.sharding)

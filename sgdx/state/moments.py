@@ -1,24 +1,27 @@
 """A leaf's moments as a rule sees them: attributes to read and assign."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
+from sgdx import _trees
+from sgdx._trees import Path, promoted
+from sgdx.kernel.portable import flat_index
 from sgdx.rules.rule import Rule
 from sgdx.state import storage
-from sgdx.state.rounding import Noise
+from sgdx.state.rounding import Noise, salts
 from sgdx.state.storage import CODES
 
 
-class Moments:
-    """The `s` of a rule, in the type of its arithmetic. What is assigned reads back as stored.
+class StoredMoments:
+    """The `s` of a rule. After an assignment, `s.m` returns the value as rounded for storage.
 
-    So a step can be worked out again from the new state alone, which is how `update` avoids
-    holding it in memory. The two moments of 8-bit codes are stored once both are assigned.
+    A step can therefore be worked out again from the new state alone, so `update` need not hold it
+    in memory. The two moments that share 8-bit codes are stored once both have been assigned.
     """
 
     _rule: Rule
@@ -26,13 +29,13 @@ class Moments:
     _old: dict[str, Array]
     _unsaved: set[str]
     _dtype: np.dtype
-    _rounding: Any
+    _rounding: tuple[Noise, Array]
 
     def __init__(
         self,
         rule: Rule,
         stored: Mapping[str, Array],
-        dtype: Any,
+        dtype: np.dtype,
         rounding: tuple[Noise, Array] | None = None,
     ) -> None:
         """`rounding` is the noise and the count of steps; without it, moments can only be read."""
@@ -40,6 +43,9 @@ class Moments:
         vars(self).update(_dtype=np.dtype(dtype), _rounding=rounding)
         for key, array in stored.items():
             self._hold(key, array)
+
+    def __getattr__(self, name: str) -> Array:
+        raise AttributeError(f"the rule reads s.{name} but declares only {[*self._old]}")
 
     def __setattr__(self, name: str, value: Array) -> None:
         if name not in self._old:
@@ -73,9 +79,44 @@ class Moments:
             vars(self)[name] = self._old[name] = value.astype(dtype)
 
 
-def stored_moments(s: Moments) -> dict[str, Array]:
+def stored_moments(s: StoredMoments) -> dict[str, Array]:
     """The arrays to keep in the state. Not a method, since a moment may have any name."""
     if s._unsaved:
         s._hold(CODES, storage.to_codes(s._rule, vars(s), s._old, s._rounding[0]))
         s._unsaved.clear()
     return s._stored
+
+
+@jax.jit(static_argnums=0)
+def decoded(rule: Rule, stored: dict[str, Array]) -> dict[str, Array]:
+    """A leaf's moments in float32 or wider."""
+    floats = [x.dtype for x in stored.values() if _trees.is_trainable(x)]
+    s = StoredMoments(rule, stored, promoted(jnp.float32, *floats))
+    return {name: getattr(s, name) for name in rule.moments if stored}
+
+
+def assigned(
+    rule: Rule, stored: dict[str, Array], values: Mapping[str, ArrayLike], path: Path
+) -> dict[str, Array]:
+    """A leaf's arrays with these moments set, rounded as a step would round them."""
+    return _assigned(rule, stored, dict(values), salts([(*path, "assigned")])[0])
+
+
+@jax.jit(static_argnums=0)
+def _assigned(
+    rule: Rule, stored: dict[str, Array], values: dict[str, Array], salt: Array
+) -> dict[str, Array]:
+    if not stored:
+        return stored
+    if any(jax.typeof(x).memory_space == jax.memory.Space.Host for x in stored.values()):
+        on_device = jax.device_put(stored, jax.memory.Space.Device)
+        return jax.device_put(_assigned(rule, on_device, values, salt), jax.memory.Space.Host)
+    like = next((x for x in stored.values() if x.dtype.itemsize == 2), jnp.zeros(()))
+    floats = [x.dtype for x in (*stored.values(), *values.values()) if _trees.is_trainable(x)]
+    noise = Noise(flat_index(like.shape), salt, jnp.uint32(0))
+    s = StoredMoments(rule, stored, promoted(jnp.float32, *floats), (noise, jnp.int32(0)))
+    for name, value in values.items():
+        old = getattr(s, name)
+        # Added to zeros, so that it is sharded like them.
+        setattr(s, name, jnp.where(False, old, 0) + value.astype(old.dtype))
+    return stored_moments(s)

@@ -3,7 +3,7 @@
 import functools
 import zlib
 from collections.abc import Iterable
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -34,7 +34,8 @@ def salts(paths: Iterable[Path]) -> np.ndarray:
     return np.array([zlib.crc32("/".join(path).encode()) for path in paths], np.uint32)
 
 
-def step_key(counts: Iterable[Array]) -> Array:
+@jax.jit
+def step_key(counts: list[Array]) -> Array:
     """Counts of steps, mixed so that successive steps share no pattern."""
     key = jnp.uint32(0)
     for count in counts:
@@ -44,10 +45,20 @@ def step_key(counts: Iterable[Array]) -> Array:
     return key ^ (key >> 16)
 
 
+class Seeds(NamedTuple):
+    """What a step's noise is drawn from: its key, and a salt for each leaf."""
+
+    key: Array
+    salts: Array | np.ndarray
+
+    def shifted(self, offset: int) -> "Seeds":
+        return self._replace(key=self.key + np.uint32(offset))
+
+
 class Noise:
     """The noise of one leaf at one step. Each draw is a uint32 an element; use the high bits."""
 
-    def __init__(self, index: Array, salt: Array, key: Array) -> None:
+    def __init__(self, index: Array, salt: Array | np.ndarray, key: Array) -> None:
         self._index, self._salt, self._key = index, salt, key
         self._draws = 0
 
@@ -63,12 +74,13 @@ class Noise:
     def independent(self) -> Array:
         return self._hash * self._next()
 
-    def mixed_with(self, x: Array) -> Array:
-        """Independent also of another optimizer that counts alike on the same paths.
+    def mixed_with(self, x: Array, dropped: int = 8) -> Array:
+        """Noise that also depends on `x`, the value to round.
 
-        `x` is the value to round. Its last bits are left out, since back ends may differ in them.
+        Two optimizers with equal counts and paths then round independently. The last bits of `x`
+        are dropped, since back ends may differ in them.
         """
-        return (self._hash ^ (as_bits(x.astype(jnp.float32)) >> 8)) * self._next()
+        return (self._hash ^ (as_bits(x.astype(jnp.float32)) >> dropped)) * self._next()
 
     def evenly_spread(self, count: Array) -> Array:
         """A golden-ratio sequence over the steps, for a value that creeps by less than its spacing.
@@ -89,9 +101,9 @@ def spread_over_elements(index: Array, key: Array, step: Array) -> Array:
 
 
 def round_bits(x: Array, dropped: int, noise: Array) -> Array:
-    """The high bits of a float32, rounded up in magnitude with the odds of the dropped ones.
+    """A float32's high bits, rounded away from zero with a probability given by the dropped bits.
 
-    Noise can carry a NaN's payload over into zero, so callers must put NaNs back.
+    Adding the noise can turn a NaN into zero, so callers must put NaNs back.
     """
     return (as_bits(x) + (noise >> (32 - dropped))) >> dropped
 
@@ -102,7 +114,7 @@ def _as_bfloat16(code: Array, is_nan: Array) -> Array:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _round(dtype: Any, x: Array, noise: Array) -> Array:
+def _round(dtype: np.dtype, x: Array, noise: Array) -> Array:
     if dtype == jnp.bfloat16:
         return _as_bfloat16(round_bits(x, 16, noise), jnp.isnan(x))
     # Subnormals are spaced like the first normal binade, so they are rounded there.
@@ -113,11 +125,13 @@ def _round(dtype: Any, x: Array, noise: Array) -> Array:
 
 
 @_round.defjvp
-def _straight_through(dtype: Any, primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _straight_through(
+    dtype: np.dtype, primals: tuple[Array, ...], tangents: tuple[Array, ...]
+) -> tuple[Array, Array]:
     return _round(dtype, *primals), tangents[0].astype(dtype)
 
 
-def rounded(x: Array, dtype: Any, noise: Array) -> Array:
+def rounded(x: Array, dtype: np.dtype, noise: Array) -> Array:
     """`x` in another type. In 16 bits that is one of its two neighbours, and right on average."""
     return _round(dtype, x.astype(jnp.float32), noise) if is_16_bit(dtype) else x.astype(dtype)
 
@@ -128,7 +142,7 @@ def add_to_weight(w: Array, step: Array, noise: Noise) -> Array:
     return rounded(exact, w.dtype, noise.mixed_with(exact)) if is_16_bit(w.dtype) else exact
 
 
-def as_update(w: Array, step: Array, noise: Noise, dtype: Any) -> Array:
+def as_update(w: Array, step: Array, noise: Noise, dtype: np.dtype) -> Array:
     """What to hand to a plain addition so that it lands where `add_to_weight` does.
 
     The difference is exact unless the step is about as large as the weight itself.
@@ -149,11 +163,11 @@ def _moved(old: Array, new: Array) -> Array:
 
 @jax.custom_jvp
 def _bfloat16_update(w: Array, exact: Array, noise: Array) -> Array:
-    """The same in fewer instructions: XLA's loop for `update` on a CPU is bound by them."""
+    """`as_update` in fewer instructions: XLA's loop for `update` on a CPU is bound by them."""
     difference = _moved(w, from_bits(round_bits(exact, 16, noise) << 16))
     return _as_bfloat16(round_bits(difference, 16, jnp.asarray(NEAREST)), jnp.isnan(exact))
 
 
 @_bfloat16_update.defjvp
-def _difference(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _difference(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
     return _bfloat16_update(*primals), tangents[1].astype(jnp.bfloat16) - tangents[0]

@@ -10,10 +10,11 @@ from jax import Array
 
 from sgdx._trees import is_16_bit
 from sgdx.rules.rule import Kind, Rule
+from sgdx.rules.variants import OPTAX_TRACE
 from sgdx.state.rounding import NEAREST, Noise, as_bits, from_bits, rounded
 
 Precision = Literal["auto", "32bit", "16bit", "8bit"]
-# The key of the 8-bit codes. Having their own, they cannot be restored into a moment's place.
+# The 8-bit codes have a key of their own, so that they cannot be restored as if they were a moment.
 CODES = "codes"
 _EXPONENT = np.uint32(0x7F800000)
 
@@ -27,34 +28,15 @@ def has_codes(rule: Rule) -> bool:
     return tuple(rule.moments.values()) in pairs and not rule.shapes
 
 
-def layout(rule: Rule, precision: Precision, weight: np.dtype) -> dict[str, np.dtype]:
-    """The arrays that hold the moments of a weight of this type."""
-    is_complex = weight.kind == "c"
-    if precision == "8bit" and has_codes(rule) and not is_complex:
-        return {CODES: np.dtype("uint16")}
-    wide = (
-        np.dtype("float32")
-        if precision == "32bit" or is_16_bit(weight)
-        else jnp.finfo(weight).dtype
-    )
-    is_narrow = precision in ("16bit", "8bit") or (precision == "auto" and is_16_bit(weight))
-
-    def dtype(name: str, kind: Kind) -> np.dtype:
-        if is_complex:
-            return np.promote_types(wide, np.complex64) if is_signed(kind) else wide
-        return np.dtype(jnp.bfloat16) if is_narrow and name not in rule.shapes else wide
-
-    return {name: dtype(name, kind) for name, kind in rule.moments.items()}
-
-
 def _saturate(x: Array) -> Array:
-    """Keep a moment that only finite gradients have fed finite, even if it is rounded up."""
+    """Caps a moment below infinity, with room to be rounded up."""
     cap = 2.0 ** (jnp.finfo(x.dtype).maxexp - 1)
     return jnp.where(x > cap, cap, x)
 
 
 def _noise_for(kind: Kind, new: Array, old: Array, noise: Noise) -> Array:
-    # A maximum would keep each round up and undo each round down, so it rises to the nearest.
+    # A maximum keeps what was rounded up and redoes what was rounded down, which is a bias. So
+    # when it rises it is rounded to the nearest.
     odds = noise.independent()
     return jnp.where(new > old, NEAREST, odds) if kind == "peak" else odds
 
@@ -66,9 +48,14 @@ def encode(
     kind = rule.moments[name]
     if not is_16_bit(dtype):
         return new.astype(dtype) if is_signed(kind) else _saturate(new.astype(dtype))
-    # AMSGrad's maximum would pick out the high points of a random walk in v.
-    is_watched = kind == "square" and "peak" in rule.moments.values()
-    odds = noise.evenly_spread(count) if is_watched else _noise_for(kind, new, old, noise)
+    if kind == "square" and "peak" in rule.moments.values():
+        # AMSGrad's maximum would pick out the high points of a random walk in v.
+        odds = noise.evenly_spread(count)
+    elif rule == OPTAX_TRACE:
+        # optax's momentum may have no count, so the noise has to change with the value.
+        odds = noise.mixed_with(new, dropped=0)
+    else:
+        odds = _noise_for(kind, new, old, noise)
     return rounded(new if is_signed(kind) else _saturate(new), dtype, odds)
 
 
@@ -76,7 +63,7 @@ def _offset(kind: Kind, second: Array) -> Array:
     """The bits of a power of two near an eighth of the gradients' size, √v or u."""
     if kind == "peak":
         return as_bits(second * 2**-2.5 + jnp.finfo(jnp.float32).tiny) & _EXPONENT
-    # Halving the bits of a float takes its root, near enough.
+    # Halving a float's bits halves its exponent, which roughly takes its square root.
     return ((as_bits(second) >> 1) + (122 << 22)) & _EXPONENT
 
 
@@ -84,7 +71,7 @@ def from_codes(rule: Rule, codes: Array) -> dict[str, Array]:
     """A mean and its scale from a uint16: ten bits of scale, a sign, and a level of five bits.
 
     The level counts floats from an offset up to offset + |mean|, four to an octave for six octaves
-    and then one. With no statistic of a block to find, the codes fit in the one pass.
+    and then one to an octave. There is no scale shared by a block, so coding is elementwise.
     """
     (first, _), (name, kind) = rule.moments.items()
     codes = codes.astype(jnp.uint32)
@@ -99,7 +86,7 @@ def to_codes(rule: Rule, new: Mapping[str, Array], old: Mapping[str, Array], noi
     (first, _), (name, kind) = rule.moments.items()
     mean, second = (_without_derivative(new[x].astype(jnp.float32)) for x in (first, name))
     odds = _noise_for(kind, new[name], old[name], noise)
-    # A NaN in either shows in the scale, as one whose payload the noise cannot carry over.
+    # A NaN in either moment makes the scale NaN. The minimum stops the noise from overflowing that.
     bits = jnp.minimum(as_bits(_saturate(abs(second + 0 * mean))), np.uint32(0x7FC00000))
     code = (bits + (odds >> 11)) >> 21
     # Measured against the scale as stored, the mean is unbiased however that was rounded.

@@ -2,8 +2,8 @@
 
 import jax
 
-import sgdx
 from sgdx._trees import PyTree
+from sgdx.optimizers.elementwise import sgd
 from sgdx.theory.arguments import Number, at_least, backend, real
 from sgdx.theory.bounds import max_step
 from sgdx.theory.constants import Constants
@@ -69,7 +69,7 @@ def suggest(
             `model_state` and `sampling`.
     """
     if not isinstance(problem, Constants):
-        factory = sgdx.sgd if optimizer is None else optimizer
+        factory = sgd if optimizer is None else optimizer
         options["batch_size"] = batch_size
         return search_rate(problem, params, data, factory, steps, options)
     if options or any(given is not None for given in (params, data, optimizer)):

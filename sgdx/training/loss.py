@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from sgdx._trees import PyTree, Static
+from sgdx._static import Static
+from sgdx._trees import PyTree
 from sgdx.training.model import ARGUMENT_ORDER, Changes, Model, Skeleton, split
 
 Scalars = dict[str, Array]

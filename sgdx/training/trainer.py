@@ -16,7 +16,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from sgdx._trees import PyTree, Static
+from sgdx._static import Static
+from sgdx._trees import PyTree
 from sgdx.rows.row_grad import row_value_and_grad
 from sgdx.training import arguments, skipping, stepping
 from sgdx.training.convolutions import with_channels_last

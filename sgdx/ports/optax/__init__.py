@@ -1,7 +1,8 @@
 """optax, on sgdx: write `from sgdx.ports import optax` in place of `import optax`.
 
-In float32 a script follows the same trajectory, and 16-bit weights keep its small steps. Every
-optimizer and wrapper is a `Link`, with `step` and `eval_params`. Any other name is optax's own.
+In float32 a script has the same trajectory and the same state, and 16-bit weights keep its small
+steps. Every optimizer and wrapper is a `Link`, with `step` and `eval_params`. Any other name is
+optax's own.
 
 >>> opt = chain(clip_by_global_norm(1.0), sgd(0.5, momentum=0.9))
 >>> updates, state = opt.update(4.0, opt.init(1.0))
@@ -54,12 +55,14 @@ if TYPE_CHECKING:
 
 from sgdx._optax import optax as _optax
 from sgdx.links.applying import apply_updates
-from sgdx.ports.optax import (
-    contrib,
-    forwarding,
-    schedules,
-    transforms,
-    widening,
+from sgdx.ports.optax import contrib, forwarding, schedules, transforms, widening
+from sgdx.ports.optax.directions import (
+    scale_by_adadelta,
+    scale_by_adam,
+    scale_by_adamax,
+    scale_by_amsgrad,
+    scale_by_lion,
+    scale_by_radam,
 )
 from sgdx.ports.optax.optimizers import (
     adadelta,
@@ -77,18 +80,9 @@ from sgdx.ports.optax.optimizers import (
     nadamw,
     radam,
     rmsprop,
-    scale_by_adadelta,
-    scale_by_adam,
-    scale_by_adamax,
-    scale_by_amsgrad,
-    scale_by_lion,
-    scale_by_radam,
     sgd,
 )
-from sgdx.ports.optax.schedules import (
-    inject_hyperparams,
-    inject_stateful_hyperparams,
-)
+from sgdx.ports.optax.schedules import inject_hyperparams, inject_stateful_hyperparams
 from sgdx.ports.optax.transforms import (
     MultiSteps,
     apply_if_finite,
@@ -100,13 +94,11 @@ from sgdx.ports.optax.transforms import (
     partition,
     selective_transform,
 )
-from sgdx.ports.optax.widening import (
-    incremental_update,
-)
+from sgdx.ports.optax.widening import incremental_update
 
 multi_transform = partition
 
-# Those of these that optax still has.
+# A later optax may have dropped one of these.
 globals().update(
     (name, getattr(transforms, name))
     for name in ("conditionally_mask", "conditionally_transform", "ema", "flatten")

@@ -1,101 +1,107 @@
-"""optax's other ways to combine links, with optax's states, and with `step` and `eval_params`."""
+"""optax's ways to combine links, with optax's states, and with `step` and `eval_params`."""
 
-import itertools
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterator, Mapping
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import optax
-from jax.typing import ArrayLike
+from jax.tree_util import Partial
+from jax.typing import ArrayLike, DTypeLike
 
 from sgdx import _checks, _trees
-from sgdx._trees import PyTree, Static
-from sgdx.engine.flow import Flow
-from sgdx.engine.link import Finish, Link
-from sgdx.links import chain as native
-from sgdx.links.clipping import ClipByGlobalNorm
-from sgdx.links.foreign import as_link
-from sgdx.links.groups import Groups, Partition, partition
+from sgdx._trees import PyTree
+from sgdx.engine.link import Link
+from sgdx.engine.settings import static
+from sgdx.engine.updates import Updates
+from sgdx.links import accumulation, groups, skipping
+from sgdx.links.clipping import StatelessClip, clipped
+from sgdx.links.foreign import Transformation, as_link
+from sgdx.links.optax_state import OptaxChain
 from sgdx.links.wrapper import Wrapper
 from sgdx.ports.optax.widening import Reshaping
 
 
-def chain(*args: Any) -> Link:
+def chain(*args: Transformation) -> Link:
     """`sgdx.chain`, which here also takes `lookahead` and the gradients of single examples."""
     if any(isinstance(link, Reshaping) for link in args):
-        return Reshaping(Static(optax.chain(*args)))
-    return native.chain(*args)
-
-
-class Names(NamedTuple):
-    inner: Link
-    names: tuple[str, ...]
+        return Reshaping(optax.chain(*args))
+    return OptaxChain(tuple(map(as_link, args)))
 
 
 class NamedChain(Wrapper):
-    settings: Names
+    link: Link
+    names: tuple[str, ...] = static()
+    always_counts = False
 
-    def start(self, params: PyTree) -> OrderedDict[str, Any]:
-        return self._named(self.settings.inner.start(params))
+    def first_state(self, params: PyTree) -> OrderedDict[str, PyTree]:
+        return OrderedDict(zip(self.names, self.link.first_state(params), strict=True))
 
-    def _named(self, states: tuple[Any, ...]) -> OrderedDict[str, Any]:
-        return OrderedDict(zip(self.settings.names, states, strict=True))
+    def inner_state(self, state: PyTree) -> tuple[PyTree, ...]:
+        if not isinstance(state, dict) or state.keys() != set(self.names):
+            raise TypeError(f"state must be what init returned: a dict of {self.names}")
+        return tuple(state[name] for name in self.names)
 
-    def inner_state(self, state: Any) -> tuple[Any, ...]:
-        if not isinstance(state, dict) or state.keys() != set(self.settings.names):
-            raise TypeError(f"state must be what init returned: a dict of {self.settings.names}")
-        return tuple(state[name] for name in self.settings.names)
-
-    def apply(self, flow: Flow, state: Any) -> Finish:
-        finish = self.settings.inner.apply(flow, self.inner_state(state))
-        return lambda: self._named(finish())
+    def apply(self, updates: Updates, state: PyTree) -> tuple[Updates, PyTree]:
+        updates, states = self.link.apply(updates, self.inner_state(state))
+        return updates, OrderedDict(zip(self.names, states, strict=True))
 
 
-def named_chain(*args: tuple[str, Any]) -> Link:
+def named_chain(*args: tuple[str, Transformation]) -> Link:
     """`chain` of (name, link) pairs, whose state is a dict by name."""
     if any(isinstance(link, Reshaping) for _, link in args):
-        return Reshaping(Static(optax.named_chain(*args)))
+        return Reshaping(optax.named_chain(*args))
     names = tuple(name for name, _ in args)
     if len(set(names)) < len(names):
         raise ValueError(f"the links' names must differ, but are {names}")
-    return NamedChain(Names(native.chain(*(link for _, link in args)), names))
+    return NamedChain(chain(*(link for _, link in args)), names)
 
 
-class Masked(Partition):
-    """A partition into True and False, of which only the first group is run."""
+class OptaxPartition(groups.Partition):
+    always_counts = False
 
-    def _groups(self, tree: PyTree) -> Iterator[tuple[Hashable, Link, PyTree]]:
-        return itertools.islice(super()._groups(tree), 1)
 
-    def _inner(self, state: Any, name: Hashable) -> Any:
+def partition(
+    transforms: Mapping[Hashable, Transformation],
+    param_labels: PyTree,
+    *,
+    mask_compatible_extra_args: bool = False,
+) -> Link:
+    """`sgdx.partition`: each group of weights has its own optimizer."""
+    links = tuple(map(as_link, transforms.values()))
+    return OptaxPartition(tuple(transforms), links, param_labels, mask_compatible_extra_args)
+
+
+class Masked(OptaxPartition):
+    """One group, labelled True. `labels` is the user's mask."""
+
+    def groups(self, tree: PyTree) -> Iterator[groups.Group]:
+        def is_kept(keys: jax.tree_util.KeyPath, x: ArrayLike) -> bool:
+            if np.asarray(x).tolist() not in (True, False):
+                where = jax.tree_util.keystr(keys, simple=True, separator="/")
+                raise TypeError(f"a mask must be True or False at {where!r}, not {x!r}")
+            return bool(x)
+
+        # `optax.tree_map_params` passes a placeholder with no leaves, for every link to see.
+        mask: PyTree = self.labels if jax.tree.leaves(tree) else True
+        mask = jax.tree.map_with_path(is_kept, mask(tree) if _trees.is_function(mask) else mask)
+        yield groups.Group(True, self.links[0], mask)
+
+    def packed(self, states: Mapping[Hashable, PyTree]) -> optax.MaskedState:
+        return optax.MaskedState(states[True])
+
+    def group_state(self, state: PyTree, name: Hashable) -> PyTree:
         if not isinstance(state, optax.MaskedState):
             raise TypeError("state must be what init returned, a MaskedState")
         return state.inner_state
 
-    def start(self, params: PyTree) -> optax.MaskedState:
-        return super().start(params).inner_states[True]
 
-    def apply(self, flow: Flow, state: Any) -> Finish:
-        finish = super().apply(flow, state)
-        return lambda: finish().inner_states[True]
-
-
-def _labels(mask: PyTree, if_true: Hashable, if_false: Hashable) -> PyTree:
-    def label(x: Any) -> Hashable:
-        if x not in (True, False):
-            raise TypeError(f"a mask must hold True or False, not {x!r}")
-        return if_true if x else if_false
-
-    if _trees.is_function(mask):
-        return lambda params: jax.tree.map(label, mask(params))
-    return jax.tree.map(label, mask)
-
-
-def masked(inner: Any, mask: PyTree, *, mask_compatible_extra_args: bool = False) -> Link:
+def masked(
+    inner: Transformation, mask: PyTree, *, mask_compatible_extra_args: bool = False
+) -> Link:
     """`inner` where `mask` is true. The other updates pass through as they are."""
-    links, labels = (as_link(inner),) * 2, _labels(mask, True, False)
-    return Masked(Groups((True, False), links, labels, mask_compatible_extra_args))
+    return Masked((True,), (as_link(inner),), mask, mask_compatible_extra_args)
 
 
 def freeze(mask: PyTree) -> Link:
@@ -103,28 +109,47 @@ def freeze(mask: PyTree) -> Link:
     return masked(optax.set_to_zero(), mask)
 
 
-def selective_transform(optimizer: Any, *, freeze_mask: PyTree) -> Link:
+def selective_transform(optimizer: Transformation, *, freeze_mask: PyTree) -> Link:
     """`optimizer` on all but the weights at which `freeze_mask` is true, which stay as they are."""
-    groups: dict[Hashable, Any] = {"train": optimizer, "freeze": optax.set_to_zero()}
-    return partition(groups, _labels(freeze_mask, "freeze", "train"))
+
+    def labels(mask: PyTree) -> PyTree:
+        return jax.tree.map(lambda is_frozen: "freeze" if is_frozen else "train", mask)
+
+    is_function = _trees.is_function(freeze_mask)
+    own = (
+        Partial(lambda mask, w: labels(mask(w)), freeze_mask)
+        if is_function
+        else labels(freeze_mask)
+    )
+    return partition({"train": optimizer, "freeze": optax.set_to_zero()}, own)
 
 
-class StatelessClip(ClipByGlobalNorm):
+class OptaxApplyIfFinite(skipping.ApplyIfFinite):
+    always_counts = False
+
+
+def apply_if_finite(inner: Transformation, max_consecutive_errors: ArrayLike) -> Link:
+    """`sgdx.apply_if_finite`: a step with a NaN or infinite gradient changes nothing."""
+    return skipping.apply_if_finite(inner, max_consecutive_errors).recast(OptaxApplyIfFinite)
+
+
+class MultiSteps(accumulation.MultiSteps):
+    """`sgdx.MultiSteps` with optax's accumulators: float32 by default, and zero after a step."""
+
+    accumulator_dtype: DTypeLike | None = static(default=jnp.float32)
+    like_optax = True
+
+
+class OptaxClip(StatelessClip):
     """Scripts call optax's with `None` or an `EmptyState`, so this one does not keep the norm."""
 
-    def start(self, params: PyTree) -> Any:
-        return optax.EmptyState()
+    reads_weights = False
 
-    def apply(self, flow: Flow, state: Any) -> Finish:
-        super().apply(flow, super().start(None))
-        return lambda: state
-
-    def _update(self, grads: PyTree, state: Any, params: PyTree, keywords: dict[str, Any]) -> Any:
-        # As in optax, `params` need not be shaped like the gradients; under `lookahead` it is not.
-        return super()._update(grads, state, None, keywords)
+    def apply(self, updates: Updates, state: PyTree) -> tuple[Updates, PyTree]:
+        return clipped(*updates.norm(), self.limit), state
 
 
 def clip_by_global_norm(max_norm: ArrayLike) -> Link:
     """`sgdx.clip_by_global_norm`, with optax's empty state."""
     _checks.check_numbers(_checks.LIMIT, max_norm=max_norm)
-    return StatelessClip(max_norm)
+    return OptaxClip(max_norm)

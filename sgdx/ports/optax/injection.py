@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, ParamSpec
+from typing import ParamSpec
 
 import jax
 import jax.numpy as jnp
@@ -11,95 +11,102 @@ import optax
 from jax.typing import DTypeLike
 
 from sgdx import _trees
-from sgdx._trees import Path, PyTree, Static
+from sgdx._trees import Path, PyTree
 from sgdx.engine.evaluation import Evaluation
-from sgdx.engine.flow import Flow
-from sgdx.engine.link import Finish, Link
-from sgdx.links.foreign import as_link
+from sgdx.engine.link import Link
+from sgdx.engine.settings import static
+from sgdx.engine.updates import Updates
+from sgdx.links.foreign import Transformation, as_link
 from sgdx.ports.optax.widening import Reshaping
 
 P = ParamSpec("P")
 
 
-class Call(NamedTuple):
-    """The arguments of `inject_hyperparams`, and those of the function that it returns."""
+class Injected(Link):
+    """Its fields are the arguments of `inject_hyperparams`, and of the function that it returns."""
 
-    factory: Callable[..., Any]
-    static_args: tuple[str, ...]
-    dtype: str | None
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    factory: Callable[..., Transformation] = static()
+    static_args: tuple[str, ...] = static()
+    dtype: DTypeLike | None = static()
+    args: tuple[object, ...] = static()
+    kwargs: dict[str, object] = static()
 
-    def keeper(self, weights: PyTree) -> optax.GradientTransformationExtraArgs:
-        """optax's wrapper around a stand-in, whose first state and updates are its arguments."""
+    def _theirs(self, weights: PyTree) -> optax.GradientTransformationExtraArgs:
+        """optax's wrapper, which keeps the hyperparameters, around a stand-in for the factory.
+
+        The stand-in's first state and its updates are the arguments that it was called with.
+        """
 
         @functools.wraps(self.factory)
-        def stand_in(**arguments: Any) -> optax.GradientTransformation:
+        def stand_in(**arguments: object) -> optax.GradientTransformation:
             return optax.GradientTransformation(
                 lambda params: arguments, lambda updates, state, params=None: (arguments, None)
             )
 
         dtypes = [_trees.dtype_of(w) for w in jax.tree.leaves(weights) if _trees.is_trainable(w)]
-        dtype = _trees.promoted(jnp.float32, *([self.dtype] if self.dtype else dtypes))
+        dtype = _trees.promoted(jnp.float32, *(dtypes if self.dtype is None else [self.dtype]))
         wrap = optax.inject_hyperparams(stand_in, self.static_args, jnp.finfo(dtype).dtype)
         return wrap(*self.args, **self.kwargs)
 
-    def first(self, weights: PyTree) -> Any:
+    def _first(self, weights: PyTree) -> PyTree:
         """The first state, with the factory's arguments as its `inner_state`."""
         with jax.numpy_dtype_promotion("standard"):
-            return self.keeper(weights).init(None)
+            return self._theirs(weights).init(None)
 
-    def link(self, arguments: dict[str, Any]) -> Link:
+    def _link(self, arguments: dict[str, object]) -> Link:
         parameters = inspect.signature(self.factory)
         bound = inspect.BoundArguments(parameters, arguments)  # type: ignore[arg-type]
         return as_link(self.factory(*bound.args, **bound.kwargs))
 
-
-class Injected(Link):
-    settings: Static
-
     @functools.cached_property
-    def _first_link(self) -> Link:
-        call = self.settings.value
-        return call.link(call.first(None).inner_state)
+    def children(self) -> list[Link]:  # type: ignore[override]
+        """The link as it is at the first step."""
+        with jax.ensure_compile_time_eval():
+            return [self._link(self._first(None).inner_state)]
+
+    def mapped(self, change: Callable[[Link], Link]) -> Link:
+        @functools.wraps(self.factory)
+        def factory(*args: object, **kwargs: object) -> Link:
+            return as_link(self.factory(*args, **kwargs)).mapped(change)
+
+        return change(self.changed(factory=factory))
 
     @property
-    def rounds(self) -> bool:
-        return self._first_link.rounds
+    def calls_keywords(self) -> bool:
+        return self.runs_user_code or super().calls_keywords
 
     def frozen(self, params: PyTree, unread: bool = False) -> set[Path]:
-        return self._first_link.frozen(params, unread)
+        return self.children[0].frozen(params, unread)
 
-    def start(self, params: PyTree) -> Any:
-        call = self.settings.value
-        first = call.first(params)
+    def first_state(self, params: PyTree) -> PyTree:
+        first = self._first(params)
         # Copies, or donating the state would delete an array that the user passed.
         hyperparams = jax.tree.map(jnp.array, first.hyperparams)
-        inner_state = call.link(first.inner_state).start(params)
+        inner_state = self._link(first.inner_state).first_state(params)
         return first._replace(hyperparams=hyperparams, inner_state=inner_state)
 
-    def apply(self, flow: Flow, state: Any) -> Finish:
+    def apply(self, updates: Updates, state: PyTree) -> tuple[Updates, PyTree]:
         if not isinstance(state, optax.InjectStatefulHyperparamsState):
             raise TypeError(
                 f"state must be what init returned, not {type(state).__name__}. "
                 "sgdx.convert_state takes over another state"
             )
-        call, before = self.settings.value, state._replace(inner_state=None)
-        keeper = call.keeper([leaf.given for leaf in flow.leaves])
+        before, theirs = state._replace(inner_state=None), self._theirs(updates.given())
         with jax.numpy_dtype_promotion("standard"):
-            arguments, after = keeper.update(None, before, **flow.keywords)
-        finish = call.link(arguments).apply(flow, state.inner_state)
-        after = flow.unless_skipped(after, before)
-        return lambda: after._replace(inner_state=finish())
+            arguments, after = theirs.update(None, before, **updates.keywords)
+            # A schedule's state may change its type, so this is not `unless_skipped`.
+            if updates.when is not None:
+                after = jax.tree.map(functools.partial(jnp.where, updates.when), after, before)
+        updates, inner_state = self._link(arguments).apply(updates, state.inner_state)
+        return updates, after._replace(inner_state=inner_state)
 
-    def evaluate(self, state: Any, params: PyTree, found: Evaluation) -> Evaluation:
-        call = self.settings.value
-        link = call.link(call.first(params).inner_state | state.hyperparams)
+    def evaluate(self, state: PyTree, params: PyTree, found: Evaluation) -> Evaluation:
+        link = self._link(self._first(params).inner_state | state.hyperparams)
         return link.evaluate(state.inner_state, params, found)
 
 
 def inject_hyperparams(
-    inner_factory: Callable[P, Any],
+    inner_factory: Callable[P, Transformation],
     static_args: str | Iterable[str] = (),
     hyperparam_dtype: DTypeLike | None = None,
 ) -> Callable[P, Link]:
@@ -116,16 +123,13 @@ def inject_hyperparams(
     >>> print(opt.step(2.0, state, 1.0)[1])
     0.5
     """
-    static = (static_args,) if isinstance(static_args, str) else tuple(static_args)
-    dtype = None if hyperparam_dtype is None else jnp.dtype(hyperparam_dtype).name
-    theirs = optax.inject_hyperparams(inner_factory, static, hyperparam_dtype)
+    names = (static_args,) if isinstance(static_args, str) else tuple(static_args)
+    theirs = optax.inject_hyperparams(inner_factory, names, hyperparam_dtype)
 
     @functools.wraps(inner_factory)
     def build(*args: P.args, **kwargs: P.kwargs) -> Link:
-        link = Injected(Static(Call(inner_factory, static, dtype, args, kwargs)))
-        inner = link._first_link
-        if isinstance(inner, Reshaping):
-            return type(inner)(Static(theirs(*args, **kwargs)))
-        return link
+        link = Injected(inner_factory, names, hyperparam_dtype, args, kwargs)
+        inner = link.children[0]
+        return type(inner)(theirs(*args, **kwargs)) if isinstance(inner, Reshaping) else link
 
     return build

@@ -2,52 +2,46 @@
 
 import functools
 import inspect
-from typing import Any, NamedTuple
+from collections.abc import Mapping
 
 import jax
-import optax
+import numpy as np
 
 from sgdx import _trees
 from sgdx._optax import contrib
-from sgdx._trees import PyTree, Static
+from sgdx._trees import PyTree
 from sgdx.engine.link import Link
-from sgdx.links.groups import Groups
+from sgdx.links.optax_state import OptaxOptimizer
 from sgdx.links.planned import Planned
-from sgdx.ports.optax.optimizers import adamw
-from sgdx.ports.optax.states import OptaxState
+from sgdx.links.simple import Identity
+from sgdx.optimizers.factory import from_rule, with_dtype
+from sgdx.ports.optax.directions import with_record
+from sgdx.ports.optax.optimizers import adamw, decay_link, rate_link
 from sgdx.ports.optax.widening import ported
-from sgdx.rules import variants
 from sgdx.rules.matrix_variants import muon_rule
 from sgdx.rules.plan import Matrix, Treatment
+from sgdx.state.format import State
+
+# The name under which sgdx 0.2 pickled the matrices' state.
+MuonState = State
 
 
-class _Momentum(NamedTuple):
-    count: jax.Array  # type: ignore[assignment]
-    mu: PyTree
+class OptaxMuon(Planned):
+    """`labels` is optax's `muon_weight_dimension_numbers`."""
 
-
-class MuonState(OptaxState):
-    links = (_Momentum, optax.EmptyState, optax.EmptyState, optax.ScaleByScheduleState)
-
-
-class _Numbers(NamedTuple):
-    """The plan that optax's `muon_weight_dimension_numbers` stands for."""
-
-    given: Static
-
-    def __call__(self, params: PyTree) -> list[Treatment | None]:
-        def treatment(numbers: Any, w: Any) -> Treatment | None:
+    def treatments(self, params: PyTree) -> list[Treatment | None]:
+        def treatment(numbers: tuple[int, int] | None, w: object) -> Treatment | None:
             if not _trees.is_trainable(w):
                 return None
             return "adamw" if numbers is None else Matrix(*numbers)
 
-        given = self.given.value
+        given = self.labels
         if given is None:
             default = contrib.MuonDimensionNumbers()
             leaves = jax.tree.leaves(params)
             return [treatment(default if getattr(w, "ndim", 0) == 2 else None, w) for w in leaves]
         given = given(params) if _trees.is_function(given) else given
-        treedef: Any
+        treedef: _trees.TreeDef
         prefixes, treedef = jax.tree.flatten(
             given, is_leaf=lambda x: x is None or isinstance(x, contrib.MuonDimensionNumbers)
         )
@@ -55,7 +49,7 @@ class _Numbers(NamedTuple):
         return [treatment(numbers, w) for numbers, x in branches for w in jax.tree.leaves(x)]
 
 
-def _runs_here(given: dict[str, Any]) -> bool:
+def _runs_here(given: Mapping[str, object]) -> bool:
     """Whether the iteration is plain Newton-Schulz, with one set of constant coefficients."""
     coefficients = given["ns_coeffs"]
     is_constant = isinstance(coefficients, tuple | list) and all(
@@ -66,7 +60,7 @@ def _runs_here(given: dict[str, Any]) -> bool:
 
 
 @functools.wraps(contrib.muon)
-def muon(*arguments: Any, **keywords: Any) -> Link:
+def muon(*arguments: object, **keywords: object) -> Link:
     bound = inspect.signature(contrib.muon).bind(*arguments, **keywords)
     bound.apply_defaults()
     given = bound.arguments
@@ -76,9 +70,12 @@ def muon(*arguments: Any, **keywords: Any) -> Link:
     rule, own = muon_rule(given["ns_coeffs"], given["ns_steps"], is_torch=False)
     own |= {"beta": given["beta"], "eps": given["eps"], "nesterov": bool(given["nesterov"])}
     own |= {} if given["consistent_rms"] is None else {"rms": given["consistent_rms"]}
-    matrices = variants.ported(rule, rate, given["weight_decay"], given["weight_decay_mask"], **own)
-    dtypes = {} if given["mu_dtype"] is None else {"m": jax.numpy.dtype(given["mu_dtype"]).name}
-    matrices = matrices.changed(state_type=MuonState, keys={"m": "mu"}, dtypes=dtypes)
+    optimizer = with_dtype(from_rule(rule, 1.0, **own), "m", given["mu_dtype"])
+    direction = with_record(optimizer, contrib.MuonState, m="mu")
+    direction = direction.changed(constants={"ns_coeffs": np.asarray(given["ns_coeffs"])})
+    # The rule scales by the matrix's shape itself, so the second link only holds a place.
+    decay = decay_link(given["weight_decay"], given["weight_decay_mask"])
+    matrices = OptaxOptimizer((direction, Identity(), decay, rate_link(rate)))
     others = adamw(
         rate if adam_rate is None else adam_rate,
         b1=given["adam_b1"],
@@ -89,5 +86,4 @@ def muon(*arguments: Any, **keywords: Any) -> Link:
         weight_decay=given["adam_weight_decay"],
         nesterov=given["nesterov"],
     )
-    numbers = _Numbers(Static(given["muon_weight_dimension_numbers"]))
-    return Planned(Groups(("muon", "adam"), (matrices, others), numbers, False))
+    return OptaxMuon(("muon", "adam"), (matrices, others), given["muon_weight_dimension_numbers"])

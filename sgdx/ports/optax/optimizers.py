@@ -1,71 +1,68 @@
-"""The optimizers of optax that run on sgdx's engine, with optax's defaults and arithmetic.
+"""The optimizers of optax that run on sgdx's engine, with optax's defaults, arithmetic and state.
 
-Each also takes `state_precision`. The native optimizer of the same name documents the arguments.
+Each is the same chain as in optax, whose links here run as one pass. Each also takes
+`state_precision`. The native optimizer of the same name documents the arguments.
 """
 
-import functools
-from collections.abc import Callable
-from typing import Any
+import math
 
-import jax
 import jax.numpy as jnp
-import numpy as np
-import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from sgdx import _checks
+from sgdx import _checks, _trees
+from sgdx._optax import optax
 from sgdx._trees import PyTree
 from sgdx.engine.link import Link
-from sgdx.engine.optimizer import Direction, Optimizer
 from sgdx.engine.scalars import Hyperparameter
-from sgdx.ports.optax import states
-from sgdx.ports.optax.widening import Filter, ported
-from sgdx.rules import arithmetic, layerwise_optimizers, variants
-from sgdx.rules import optimizers as native
-from sgdx.rules.directions import direction_of
-from sgdx.rules.factory import LearningRate, from_rule
+from sgdx.links.chain import Chain
+from sgdx.links.foreign import as_link, is_scalar_or_schedule
+from sgdx.links.optax_state import OptaxOptimizer
+from sgdx.links.simple import AddDecayedWeights, Identity, Scale
+from sgdx.optimizers import elementwise, layerwise
+from sgdx.optimizers.factory import LearningRate
+from sgdx.ports.optax import directions
+from sgdx.ports.optax.combining import masked
+from sgdx.rules.layerwise import factored as factored_rule
+from sgdx.rules.layerwise import optax_axes
+from sgdx.rules.variants import is_zero
 from sgdx.state.storage import Precision
 
-# For a rule's moments, optax's record and its names for them.
-_RECORDS: dict[tuple[str, ...], tuple[type[states.OptaxState], tuple[str, ...]]] = {
-    (): (states.OptaxState, ()),
-    ("v",): (states.TraceState, ("trace",)),
-    ("G",): (states.ScaleByRssState, ("sum_of_squares",)),
-    ("E", "D"): (states.ScaleByAdaDeltaState, ("e_g", "e_x")),
-    ("E",): (states.ScaleByRmsState, ("nu",)),
-    ("E", "v"): (states.ScaleByRmsState, ("nu", "v")),
-    ("mean", "E"): (states.ScaleByRStdDevState, ("mu", "E")),
-    ("mean", "E", "v"): (states.ScaleByRStdDevState, ("mu", "E", "v")),
-    ("m",): (states.ScaleByLionState, ("mu",)),
-    ("m", "v"): (states.ScaleByAdamState, ("mu", "nu")),
-    ("m", "u"): (states.ScaleByAdamState, ("mu", "nu")),
-    ("m", "v", "v_max"): (states.ScaleByAmsgradState, ("mu", "nu", "nu_max")),
-    ("v_row", "v_col", "v"): (states.FactoredState, ("v_row", "v_col", "v")),
-    ("v_row", "v_col", "v", "m"): (states.FactoredState, ("v_row", "v_col", "v", "m")),
-}
+
+def _optimizer(*links: Link) -> Link:
+    return OptaxOptimizer(links)
 
 
-def _port(
-    factory: Callable[..., Optimizer],
-    rate: Any,
-    precision: Precision,
-    *arguments: Any,
-    **keywords: Any,
-) -> Optimizer:
-    """A native optimizer with optax's rates, bias correction and names in the state."""
-    # With no rate, optax leaves the direction as it is.
-    rate = -1.0 if rate is None else rate
-    is_number = isinstance(rate, int | float | np.number | np.ndarray | jax.Array)
-    is_number &= not isinstance(rate, bool)
-    size = abs(rate) if is_number else rate
-    optimizer = factory(size, *arguments, **keywords, state_precision=precision)
-    moments = tuple(optimizer.settings.rule.moments)
-    state_type, names = _RECORDS[moments]
-    return variants.with_held_decays(optimizer).changed(
-        learning_rate=rate if is_number else optimizer.settings.learning_rate,
-        may_ascend=True,
-        state_type=state_type,
-        keys=dict(zip(moments, names, strict=True)),
+def rate_link(learning_rate: LearningRate, sign: int = -1) -> Link:
+    """`optax.scale_by_learning_rate`, which here also takes `on_plateau` or a tree of rates."""
+    if learning_rate is None:
+        return Identity()
+    if isinstance(learning_rate, Link) or not (
+        _trees.is_function(learning_rate) or _trees.is_single(learning_rate)
+    ):
+        descent = elementwise.sgd(learning_rate)
+        return descent if sign < 0 else Chain((descent, Scale(-1.0)))
+    is_array = isinstance(learning_rate, complex) or hasattr(learning_rate, "shape")
+    if is_scalar_or_schedule(learning_rate) or not is_array:
+        _checks.check_hyperparameters(_checks.FINITE, learning_rate=learning_rate)
+    return Scale(learning_rate, sign)
+
+
+def decay_link(weight_decay: Hyperparameter | None, mask: PyTree) -> Link:
+    """`optax.add_decayed_weights`."""
+    link: Link = Identity()
+    if weight_decay is not None and not is_scalar_or_schedule(weight_decay):
+        link = as_link(optax.add_decayed_weights(weight_decay))
+    elif weight_decay is not None and not is_zero(weight_decay):
+        _checks.check_hyperparameters(_checks.FINITE, weight_decay=weight_decay)
+        link = AddDecayedWeights(weight_decay)
+    return link if mask is None else masked(link, mask)
+
+
+def _trace(
+    momentum: Hyperparameter | None, nesterov: bool, dtype: DTypeLike | None, precision: Precision
+) -> Link:
+    return (
+        Identity() if momentum is None else directions.trace(momentum, nesterov, dtype, precision)
     )
 
 
@@ -76,9 +73,10 @@ def sgd(
     accumulator_dtype: DTypeLike | None = None,
     *,
     state_precision: Precision = "auto",
-) -> Optimizer:
+) -> Link:
     """v ← momentum·v + g;  θ ← θ − ηv."""
-    return _port(native.sgd, learning_rate, state_precision, momentum, nesterov, accumulator_dtype)
+    direction = _trace(momentum, nesterov, accumulator_dtype, state_precision)
+    return _optimizer(direction, rate_link(learning_rate))
 
 
 def adagrad(
@@ -87,9 +85,10 @@ def adagrad(
     eps: Hyperparameter = 1e-7,
     *,
     state_precision: Precision = "auto",
-) -> Optimizer:
+) -> Link:
     """G ← G + g², from `initial_accumulator_value`;  θ ← θ − ηg / √(G + ε)."""
-    return _port(native.adagrad, learning_rate, state_precision, initial_accumulator_value, eps)
+    direction = directions.scale_by_rss(initial_accumulator_value, eps, state_precision)
+    return _optimizer(direction, rate_link(learning_rate))
 
 
 def adadelta(
@@ -100,11 +99,12 @@ def adadelta(
     weight_decay_mask: PyTree = None,
     *,
     state_precision: Precision = "auto",
-) -> Optimizer:
+) -> Link:
     """`sgdx.adadelta`, with the decay added to the gradient. With no rate, a direction."""
-    decay = {"weight_decay": weight_decay, "mask": weight_decay_mask}
-    optimizer = _port(native.adadelta, learning_rate, state_precision, rho, eps, **decay)
-    return optimizer.changed(rule=variants.on_gradient(arithmetic.ADADELTA, coupled=True))
+    direction = directions.scale_by_adadelta(rho, eps, state_precision=state_precision)
+    return _optimizer(
+        decay_link(weight_decay, weight_decay_mask), direction, rate_link(learning_rate)
+    )
 
 
 def rmsprop(
@@ -119,14 +119,11 @@ def rmsprop(
     bias_correction: bool = False,
     *,
     state_precision: Precision = "auto",
-) -> Optimizer:
+) -> Link:
     """v ← momentum·v + ηg / √(E + ε);  θ ← θ − v. If centred, E is the variance of g."""
-    # Always the general rule, whose decay rates are part of the states that 0.1 saved.
-    _checks.check_hyperparameters(_checks.FRACTION if centered else _checks.DECAY, decay=decay)
-    switches = map(bool, (centered, eps_in_sqrt, bias_correction, nesterov))
-    rule, own = variants.rmsprop(decay, eps, momentum, *switches)
-    factory = functools.partial(from_rule, rule, initial={"E": initial_scale})
-    return _port(factory, learning_rate, state_precision, **own)
+    own = decay, eps, initial_scale, eps_in_sqrt, bias_correction, centered, state_precision
+    velocity = _trace(momentum, nesterov, None, state_precision)
+    return _optimizer(directions.scale_by_rms(*own), rate_link(learning_rate), velocity)
 
 
 def adam(
@@ -139,10 +136,12 @@ def adam(
     *,
     nesterov: bool = False,
     state_precision: Precision = "auto",
-) -> Optimizer:
+) -> Link:
     """θ ← θ − ηm̂ / (√(v̂ + eps_root) + ε)."""
-    own = b1, b2, eps, eps_root, mu_dtype
-    return _port(native.adam, learning_rate, state_precision, *own, nesterov=nesterov)
+    direction = directions.scale_by_adam(
+        b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov, state_precision=state_precision
+    )
+    return _optimizer(direction, rate_link(learning_rate))
 
 
 def adamw(
@@ -157,11 +156,12 @@ def adamw(
     *,
     nesterov: bool = False,
     state_precision: Precision = "auto",
-) -> Optimizer:
+) -> Link:
     """`adam`, and θ ← θ − η·weight_decay·θ."""
-    own = b1, b2, eps, eps_root, mu_dtype, weight_decay, mask
-    optimizer = _port(native.adamw, learning_rate, state_precision, *own, nesterov=nesterov)
-    return optimizer.changed(state_type=states.AdamwState)
+    direction = directions.scale_by_adam(
+        b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov, state_precision=state_precision
+    )
+    return _optimizer(direction, decay_link(weight_decay, mask), rate_link(learning_rate))
 
 
 def nadam(
@@ -174,10 +174,10 @@ def nadam(
     *,
     nesterov: bool = True,
     state_precision: Precision = "auto",
-) -> Optimizer:
+) -> Link:
     """`adam` with the look-ahead of `sgdx.nadam` at μ = β₁: no momentum schedule."""
-    own = b1, b2, eps, eps_root, mu_dtype
-    return _port(native.adam, learning_rate, state_precision, *own, nesterov=nesterov)
+    own = learning_rate, b1, b2, eps, eps_root, mu_dtype
+    return adam(*own, nesterov=nesterov, state_precision=state_precision)
 
 
 def nadamw(
@@ -192,11 +192,10 @@ def nadamw(
     *,
     nesterov: bool = True,
     state_precision: Precision = "auto",
-) -> Optimizer:
+) -> Link:
     """`nadam`, and θ ← θ − η·weight_decay·θ."""
-    own = b1, b2, eps, eps_root, mu_dtype, weight_decay, mask
-    optimizer = _port(native.adamw, learning_rate, state_precision, *own, nesterov=nesterov)
-    return optimizer.changed(state_type=states.AdamwState)
+    own = learning_rate, b1, b2, eps, eps_root, mu_dtype, weight_decay, mask
+    return adamw(*own, nesterov=nesterov, state_precision=state_precision)
 
 
 def amsgrad(
@@ -210,10 +209,11 @@ def amsgrad(
     bias_correction_nu: bool = True,
     *,
     state_precision: Precision = "auto",
-) -> Optimizer:
+) -> Link:
     """v_max ← max(v_max, v̂);  θ ← θ − ηm̂ / (√(v_max + eps_root) + ε)."""
     own = b1, b2, eps, eps_root, mu_dtype, bias_correction_mu, bias_correction_nu
-    return _port(native.amsgrad, learning_rate, state_precision, *own)
+    direction = directions.scale_by_amsgrad(*own, state_precision=state_precision)
+    return _optimizer(direction, rate_link(learning_rate))
 
 
 def adamax(
@@ -223,10 +223,10 @@ def adamax(
     eps: Hyperparameter = 1e-8,
     *,
     state_precision: Precision = "auto",
-) -> Optimizer:
+) -> Link:
     """u ← max(β₂u, |g| + ε);  θ ← θ − ηm̂ / u."""
-    optimizer = _port(native.adamax, learning_rate, state_precision, b1, b2, eps)
-    return optimizer.changed(rule=variants.INNER_EPS_ADAMAX)
+    direction = directions.scale_by_adamax(b1, b2, eps, state_precision=state_precision)
+    return _optimizer(direction, rate_link(learning_rate))
 
 
 def adamaxw(
@@ -238,11 +238,10 @@ def adamaxw(
     mask: PyTree = None,
     *,
     state_precision: Precision = "auto",
-) -> Optimizer:
+) -> Link:
     """`adamax`, and θ ← θ − η·weight_decay·θ."""
-    decay = {"weight_decay": weight_decay, "mask": mask}
-    optimizer = _port(native.adamax, learning_rate, state_precision, b1, b2, eps, **decay)
-    return optimizer.changed(rule=variants.INNER_EPS_ADAMAX, state_type=states.AdamwState)
+    direction = directions.scale_by_adamax(b1, b2, eps, state_precision=state_precision)
+    return _optimizer(direction, decay_link(weight_decay, mask), rate_link(learning_rate))
 
 
 def radam(
@@ -255,10 +254,11 @@ def radam(
     *,
     nesterov: bool = False,
     state_precision: Precision = "auto",
-) -> Optimizer:
+) -> Link:
     """The step of `adam`, rectified as in `sgdx.radam` once ρₜ ≥ `threshold`."""
     own = b1, b2, eps, eps_root, threshold
-    return _port(native.radam, learning_rate, state_precision, *own, nesterov=nesterov)
+    direction = directions.scale_by_radam(*own, nesterov=nesterov, state_precision=state_precision)
+    return _optimizer(direction, rate_link(learning_rate))
 
 
 def lion(
@@ -270,9 +270,10 @@ def lion(
     mask: PyTree = None,
     *,
     state_precision: Precision = "auto",
-) -> Optimizer:
+) -> Link:
     """θ ← θ − η[sign(β₁m + (1 − β₁)g) + λθ];  m ← β₂m + (1 − β₂)g."""
-    return _port(native.lion, learning_rate, state_precision, b1, b2, mu_dtype, weight_decay, mask)
+    direction = directions.scale_by_lion(b1, b2, mu_dtype, state_precision=state_precision)
+    return _optimizer(direction, decay_link(weight_decay, mask), rate_link(learning_rate))
 
 
 def lamb(
@@ -285,11 +286,11 @@ def lamb(
     mask: PyTree = None,
     *,
     state_precision: Precision = "auto",
-) -> Optimizer:
+) -> Link:
     """u = m̂ / (√v̂ + ε) + weight_decay·θ;  θ ← θ − η (‖θ‖ / ‖u‖) u."""
-    own = b1, b2, eps, eps_root, weight_decay, mask
-    optimizer = _port(layerwise_optimizers.lamb, learning_rate, state_precision, *own)
-    return optimizer.changed(state_type=states.LambState)
+    direction = directions.scale_by_adam(b1, b2, eps, eps_root, state_precision=state_precision)
+    trust = directions.scale_by_trust_ratio()
+    return _optimizer(direction, decay_link(weight_decay, mask), trust, rate_link(learning_rate))
 
 
 def lars(
@@ -303,12 +304,14 @@ def lars(
     nesterov: bool = False,
     *,
     state_precision: Precision = "auto",
-) -> Optimizer:
+) -> Link:
     """u = g + weight_decay·θ;  v ← momentum·v + η (τ‖θ‖ / (‖u‖ + ε)) u;  θ ← θ − v."""
-    own = weight_decay, weight_decay_mask, trust_coefficient, eps, trust_ratio_mask, momentum
-    optimizer = _port(layerwise_optimizers.lars, learning_rate, state_precision, *own, nesterov)
-    # This velocity has the rate in it, so it is not stored as a trace.
-    return optimizer.changed(keys={}, state_type=states.LarsState)
+    return _optimizer(
+        decay_link(weight_decay, weight_decay_mask),
+        masked(directions.scale_by_trust_ratio(trust_coefficient, eps), trust_ratio_mask),
+        rate_link(learning_rate),
+        _trace(momentum, nesterov, None, state_precision),
+    )
 
 
 def adafactor(
@@ -326,90 +329,30 @@ def adafactor(
     weight_decay_mask: PyTree = None,
     *,
     state_precision: Precision = "auto",
-) -> Optimizer:
-    """The rule of `sgdx.adafactor`. Its momentum is float32 unless `dtype_momentum` says not."""
-    own = min_dim_size_to_factor, decay_rate, decay_offset, multiply_by_parameter_scale
-    rest = clipping_threshold, momentum, dtype_momentum, weight_decay_rate, eps, factored
-    rate = 1.0 if learning_rate is None else learning_rate
-    factory = layerwise_optimizers.adafactor
-    return _port(factory, rate, state_precision, *own, *rest, weight_decay_mask)
-
-
-def scale_by_adadelta(
-    rho: Hyperparameter = 0.9, eps: Hyperparameter = 1e-6, *, state_precision: Precision = "auto"
-) -> Direction:
-    """The direction of `adadelta`, with no rate."""
-    return direction_of(_port(native.adadelta, 1.0, state_precision, rho, eps))
-
-
-def scale_by_adam(
-    b1: Hyperparameter = 0.9,
-    b2: Hyperparameter = 0.999,
-    eps: Hyperparameter = 1e-8,
-    eps_root: Hyperparameter = 0.0,
-    mu_dtype: DTypeLike | None = None,
-    *,
-    nesterov: bool = False,
-    state_precision: Precision = "auto",
-) -> Direction:
-    """The direction of `adam`, with no rate."""
-    own = b1, b2, eps, eps_root, mu_dtype
-    return direction_of(adam(1.0, *own, nesterov=nesterov, state_precision=state_precision))
-
-
-def scale_by_adamax(
-    b1: Hyperparameter = 0.9,
-    b2: Hyperparameter = 0.999,
-    eps: Hyperparameter = 1e-8,
-    *,
-    state_precision: Precision = "auto",
-) -> Direction:
-    """The direction of `adamax`, with no rate."""
-    return direction_of(adamax(1.0, b1, b2, eps, state_precision=state_precision))
-
-
-def scale_by_amsgrad(
-    b1: Hyperparameter = 0.9,
-    b2: Hyperparameter = 0.999,
-    eps: Hyperparameter = 1e-8,
-    eps_root: Hyperparameter = 0.0,
-    mu_dtype: DTypeLike | None = None,
-    bias_correction_mu: bool = True,
-    bias_correction_nu: bool = True,
-    *,
-    state_precision: Precision = "auto",
-) -> Direction:
-    """The direction of `amsgrad`, with no rate."""
-    own = b1, b2, eps, eps_root, mu_dtype, bias_correction_mu, bias_correction_nu
-    return direction_of(amsgrad(1.0, *own, state_precision=state_precision))
-
-
-def scale_by_radam(
-    b1: Hyperparameter = 0.9,
-    b2: Hyperparameter = 0.999,
-    eps: Hyperparameter = 1e-8,
-    eps_root: Hyperparameter = 0.0,
-    threshold: Hyperparameter = 5.0,
-    *,
-    nesterov: bool = False,
-    state_precision: Precision = "auto",
-) -> Direction:
-    """The direction of `radam`, with no rate."""
-    own = b1, b2, eps, eps_root, threshold
-    return direction_of(radam(1.0, *own, nesterov=nesterov, state_precision=state_precision))
-
-
-def scale_by_lion(
-    b1: Hyperparameter = 0.9,
-    b2: Hyperparameter = 0.99,
-    mu_dtype: DTypeLike | None = None,
-    *,
-    mode: str = "hard",
-    smooth_beta: float = 1.0,
-    state_precision: Precision = "auto",
 ) -> Link:
-    """The direction of `lion`, with no rate. The other modes are optax's own, in float32."""
-    if mode != "hard":
-        build = ported(optax.scale_by_lion, Filter)
-        return build(b1, b2, mu_dtype, mode=mode, smooth_beta=smooth_beta)
-    return direction_of(lion(1.0, b1, b2, mu_dtype, state_precision=state_precision))
+    """The rule of `sgdx.adafactor`. Its momentum is float32 unless `dtype_momentum` says not."""
+    own = (
+        min_dim_size_to_factor,
+        decay_rate,
+        decay_offset,
+        multiply_by_parameter_scale,
+        clipping_threshold,
+    )
+    native = layerwise.adafactor(
+        1.0, *own, eps=eps, factored=factored, state_precision=state_precision
+    )
+    rule = factored_rule(
+        native.rule.function, optax_axes, min_dim_size_to_factor if factored else math.inf
+    )
+    hyperparameters = {**native.hyperparameters, "like_optax": True}
+    native = native.with_layout(rule=rule).changed(hyperparameters=hyperparameters)
+    # The rule clips and scales by the weights' size itself, so those two links only hold a place.
+    links = [
+        directions.with_record(native, optax.FactoredState, v_row="v_row", v_col="v_col", v="v")
+    ]
+    links += [] if clipping_threshold is None else [Identity()]
+    links += [] if learning_rate is None else [rate_link(learning_rate, sign=1)]
+    links += [Identity()] if multiply_by_parameter_scale else []
+    links += [] if momentum is None else [directions.ema(momentum, dtype_momentum, state_precision)]
+    links += [] if weight_decay_rate is None else [decay_link(weight_decay_rate, weight_decay_mask)]
+    return _optimizer(*links, Scale(-1.0))

@@ -16,15 +16,15 @@ if TYPE_CHECKING:
     )
 
 from sgdx._optax import optax as _optax
-from sgdx.links.accumulation import MultiSteps
-from sgdx.links.groups import partition
-from sgdx.links.skipping import apply_if_finite
 from sgdx.ports.optax.combining import (
+    MultiSteps,
+    apply_if_finite,
     chain,
     clip_by_global_norm,
     freeze,
     masked,
     named_chain,
+    partition,
     selective_transform,
 )
 from sgdx.ports.optax.forwarding import forward

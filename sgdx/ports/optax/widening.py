@@ -1,47 +1,72 @@
 """optax's own optimizers, made right in 16 bits: float32 inside, and one rounded write."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, ParamSpec
+import inspect
+from collections.abc import Callable, Mapping
+from typing import ParamSpec
 
-import jax
-import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
 from sgdx import _trees
-from sgdx._trees import Path, PyTree, Static
-from sgdx.engine import counting
-from sgdx.engine.leaf import Ending
+from sgdx._trees import PyTree
 from sgdx.engine.link import Link
-from sgdx.links.foreign import Foreign, as_link, widened
-from sgdx.links.rounding import RoundingState, round_stochastically
+from sgdx.engine.settings import static
+from sgdx.engine.updates import Updates
+from sgdx.links.foreign import Foreign, Transformation, as_link, widened
 
 P = ParamSpec("P")
 
 
-def ported(factory: Callable[P, Any], kind: type[Foreign] = Foreign) -> Callable[P, Link]:
+class Ported(Foreign):
+    """What a factory of optax makes.
+
+    If its learning rate is a float, `transformation` is made again from `rebuild` and that rate,
+    which is traced. A script that builds its optimizer with a new rate then compiles nothing.
+    """
+
+    transformation: Transformation | None = static()  # type: ignore[assignment]
+    rebuild: (
+        tuple[Callable[..., Transformation], tuple[object, ...], Mapping[str, object]] | None
+    ) = static(default=None)
+    learning_rate: ArrayLike | None = None
+    always_counts = False
+
+    def built(self) -> Transformation:
+        if self.rebuild is None:
+            assert self.transformation is not None
+            return self.transformation
+        factory, args, kwargs = self.rebuild
+        return factory(self.learning_rate, *args, **kwargs)
+
+
+def ported(factory: Callable[P, Transformation], kind: type[Ported] = Ported) -> Callable[P, Link]:
     """One of optax's factories, with its signature and docstring, that gives a `Link`."""
 
     @functools.wraps(factory)
     def build(*args: P.args, **kwargs: P.kwargs) -> Link:
-        return kind(Static(factory(*args, **kwargs)))
+        transformation, rest = factory(*args, **kwargs), dict(kwargs)
+        first = next(iter(inspect.signature(factory).parameters), None)
+        rate = args[0] if args else rest.pop("learning_rate", None)
+        if first == "learning_rate" and isinstance(rate, float):
+            return kind(None, (factory, args[1:], rest), rate)
+        return kind(transformation)
 
     return build
 
 
-def wrapper(factory: Callable[P, Any]) -> Callable[P, Link]:
+def wrapper(factory: Callable[P, Transformation]) -> Callable[P, Link]:
     """`ported`, for a factory whose updates are steps only if those of its `inner` link are."""
 
     @functools.wraps(factory)
     def build(*args: P.args, **kwargs: P.kwargs) -> Link:
-        inner = as_link(args[0] if args else kwargs["inner"])
-        return ported(factory, Foreign if inner.rounds else Filter)(*args, **kwargs)
+        inner = as_link(args[0] if args else kwargs["inner"])  # type: ignore[arg-type]
+        return (Ported if inner.rounds else Filter)(factory(*args, **kwargs))
 
     return build
 
 
-class Filter(Foreign):
+class Filter(Ported):
     """A transformation whose output is not a step, and so is not rounded against the weights."""
 
     @property
@@ -49,42 +74,30 @@ class Filter(Foreign):
         return False
 
 
-class MeasuresWeights(Foreign):
+class MeasuresWeights(Ported):
     """An optimizer that would take the rounding of 16-bit weights for their progress."""
 
-    def start(self, params: PyTree) -> Any:
+    def first_state(self, params: PyTree) -> PyTree:
         _refuse_16_bits(
             params,
             "this optimizer sizes its steps from how far the weights have moved, which rounding "
             "would falsify. Keep the weights in float32, and cast them inside the loss",
         )
-        return super().start(params)
+        return super().first_state(params)
 
 
-class Reshaping(Foreign):
-    """An optimizer whose gradients are not shaped like the weights. It runs before the flow."""
+class Reshaping(Ported):
+    """An optimizer whose gradients are not shaped like the weights, as under `lookahead`."""
 
-    def _advance(
-        self,
-        grads: PyTree,
-        state: Any,
-        params: PyTree,
-        rows: PyTree,
-        keywords: Any,
-        ending: Ending,
-        unrounded: frozenset[Path] = frozenset(),
-    ) -> tuple[Any, PyTree]:
-        if rows is not None:
-            raise ValueError("an optax link cannot work on some rows; pass a dense gradient")
-        own, restore_counter = counting.detach(state)
-        update = optax.with_extra_args_support(self.settings.value).update
-        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-            updates, own = update(widened(grads), own, widened(params), **keywords)
-        if params is not None and ending != "direction":
-            seed = RoundingState(counting.noise_key(state).astype(jnp.int32))
-            write = round_stochastically()._advance
-            _, updates = write(updates, seed, params, None, {}, ending, unrounded)
-        return restore_counter(own), updates
+    def prepare(
+        self, grads: PyTree, state: PyTree, params: PyTree, keywords: Mapping[str, object]
+    ) -> tuple[PyTree, PyTree]:
+        state = self.widened_state(state, params)
+        return self.their_update(widened(grads), state, params, keywords)
+
+    def apply(self, updates: Updates, state: PyTree) -> tuple[Updates, PyTree]:
+        updates.require_dense("an optax link")
+        return updates, state
 
 
 class ReshapingFilter(Reshaping, Filter):
@@ -107,5 +120,5 @@ def incremental_update(new_tensors: PyTree, old_tensors: PyTree, step_size: Arra
 
 def _refuse_16_bits(tree: PyTree, reason: str) -> None:
     for path, x in _trees.by_path(tree).items():
-        if _trees.is_16_bit(getattr(x, "dtype", None)):
+        if _trees.has_16_bits(x):
             raise ValueError(f"the weight at {_trees.name(path)} is {x.dtype}, and {reason}")

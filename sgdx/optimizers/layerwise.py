@@ -4,24 +4,15 @@ import math
 import numbers
 from typing import Any
 
-import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from sgdx import _checks
 from sgdx._trees import PyTree
 from sgdx.engine.optimizer import Optimizer
 from sgdx.engine.scalars import Hyperparameter
+from sgdx.optimizers.factory import LearningRate, either_mask, from_rule, with_dtype
 from sgdx.rules import layerwise
-from sgdx.rules.factory import LearningRate, from_rule
 from sgdx.state.storage import Precision
-
-
-def _either_mask(weight_decay_mask: PyTree, mask: PyTree) -> PyTree:
-    if weight_decay_mask is None or weight_decay_mask is True:
-        return mask
-    if mask is not None:
-        raise ValueError("mask is another name for weight_decay_mask; give only one")
-    return weight_decay_mask
 
 
 def lamb(
@@ -43,15 +34,12 @@ def lamb(
     m̂ and v̂ are those of `adam`. The ratio is 1 if either norm is zero.
 
     Args:
-        learning_rate: η: a number, a schedule, `schedules.on_plateau`, or a tree of numbers.
         b1: β₁, the decay rate of m.
         b2: β₂, the decay rate of v.
         eps: ε, which keeps the divisor above zero.
         eps_root: added under the square root.
         weight_decay: λ, which joins u before it is measured.
-        mask: which weights decay: a tree of bools, a prefix of one, or a function that gives one.
-        multipliers: factors on the rate, leaf by leaf, in any of the forms of `mask`.
-        state_precision: how the moments are held: "auto", "32bit", "16bit" or "8bit".
+        learning_rate, mask, multipliers, state_precision: as for `from_rule`.
 
     References:
         You et al., "Large Batch Optimization for Deep Learning: Training BERT in 76 minutes", 2020.
@@ -88,7 +76,6 @@ def lars(
     The ratio is 1 if either norm is zero.
 
     Args:
-        learning_rate: η: a number, a schedule, `schedules.on_plateau`, or a tree of numbers.
         weight_decay: λ, which joins the gradient before it is measured.
         weight_decay_mask: which weights decay: a tree of bools, a prefix of one, or a function
             that gives one.
@@ -98,8 +85,8 @@ def lars(
         momentum: γ.
         nesterov: whether the step looks ahead. As in optax, `eval_params` does not undo that.
         mask: another name for `weight_decay_mask`.
-        multipliers: factors on the rate, leaf by leaf, in any of the forms of a mask.
         state_precision: how v is held: "auto", "32bit" or "16bit".
+        learning_rate, multipliers: as for `from_rule`.
 
     References:
         You, Gitman and Ginsburg, "Large Batch Training of Convolutional Networks", 2017.
@@ -112,7 +99,7 @@ def lars(
     _checks.check_hyperparameters(_checks.NON_NEGATIVE, trust_coefficient=trust_coefficient)
     own: dict[str, Any] = {"momentum": momentum, "trust_coefficient": trust_coefficient}
     own |= {"eps": eps, "nesterov": bool(nesterov)}
-    mask = _either_mask(weight_decay_mask, mask)
+    mask = either_mask(weight_decay_mask, mask)
     optimizer = from_rule(
         layerwise.LARS, learning_rate, weight_decay, mask, multipliers, state_precision, **own
     )
@@ -163,9 +150,9 @@ def adafactor(
             that gives one.
         weight_decay: adds −ηλθ instead, as in the other optimizers.
         mask: another name for `weight_decay_mask`.
-        multipliers: factors on the rate, leaf by leaf, in any of the forms of a mask.
         state_precision: how m and v are held: "auto", "32bit" or "16bit". r and k are never
             narrower than float32.
+        multipliers: as for `from_rule`.
 
     References:
         Shazeer and Stern, "Adafactor: Adaptive Learning Rates with Sublinear Memory Cost", 2018.
@@ -194,14 +181,14 @@ def adafactor(
         own["threshold"] = clipping_threshold
     smallest = min_dim_size_to_factor if factored else math.inf
     optimizer = from_rule(
-        layerwise.factored(layerwise.adafactor, True, smallest, mean=momentum is not None),
+        layerwise.factored(
+            layerwise.adafactor, layerwise.largest_axes, smallest, mean=momentum is not None
+        ),
         1.0 if learning_rate is None else learning_rate,
         weight_decay_rate if weight_decay is None else weight_decay,
-        _either_mask(weight_decay_mask, mask),
+        either_mask(weight_decay_mask, mask),
         multipliers,
         state_precision,
         **own,
     )
-    if momentum is None or dtype_momentum is None:
-        return optimizer
-    return optimizer.changed(dtypes={"m": jnp.dtype(dtype_momentum).name})
+    return optimizer if momentum is None else with_dtype(optimizer, "m", dtype_momentum)

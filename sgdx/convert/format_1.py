@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,41 +10,46 @@ from jax import Array
 
 from sgdx import _trees
 from sgdx._trees import PyTree
-from sgdx.engine.optimizer import init_with_origins
+from sgdx.convert.format_2 import as_before
+from sgdx.engine.link import Link
+from sgdx.engine.optimizer import Direction
+from sgdx.links.foreign import Transformation
 from sgdx.links.rounding import RoundingState
 from sgdx.rules.rule import Rule
 from sgdx.state import format as current
 from sgdx.state.rounding import from_bits
 from sgdx.state.storage import CODES, has_codes, is_signed
 
+__all__ = ["Unpickler", "template"]
+
 
 class PlateauState(NamedTuple):
     """`best` is negated in "max" mode."""
 
-    scale: Any
-    best: Any
-    failures: Any
-    cooldown_left: Any
+    scale: Array
+    best: Array
+    failures: Array
+    cooldown_left: Array
 
 
 class State(NamedTuple):
-    count: Any  # type: ignore[assignment]
-    moments: Any
-    log_products: Any
-    learning_rate: Any
-    plateau: Any
+    count: Array  # type: ignore[assignment]
+    moments: PyTree
+    log_products: PyTree
+    learning_rate: Array
+    plateau: PyTree
 
 
 class DirectionState(NamedTuple):
-    count: Any  # type: ignore[assignment]
-    moments: Any
-    log_products: Any
+    count: Array  # type: ignore[assignment]
+    moments: PyTree
+    log_products: PyTree
 
 
 class Unpickler(pickle.Unpickler):
     """`Unpickler(file).load()` reads a pickled state of sgdx 0.1, for `convert_state`."""
 
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         known = {x.__name__: x for x in (State, DirectionState, PlateauState, RoundingState)}
         is_ours = module.startswith("sgdx._") and name in known
         return known[name] if is_ours else super().find_class(module, name)
@@ -72,28 +77,27 @@ def unpacked(rule: Rule, words: Mapping[str, Array]) -> dict[str, Array]:
     return moments
 
 
-def template(optimizer: Any, params: PyTree) -> Any:
+def template(optimizer: Transformation, params: PyTree) -> PyTree:
     """A tree with the leaves of `optimizer.init(params)` in sgdx 0.1, in their order.
 
-    It is for a checkpoint that stores leaves without names, as Equinox's does.
+    It is for a checkpoint that stores leaves without names, as Equinox's does. If the recipe
+    uses the optax port, build it with the port's own chains and wrappers.
     """
-    fresh, origins = init_with_origins(optimizer, params)
+    fresh = (as_before(optimizer) if isinstance(optimizer, Link) else optimizer).init(params)
 
-    def as_before(state: Any) -> Any:
+    def in_format_1(state: PyTree) -> PyTree:
         plateau = PlateauState(jnp.zeros(()), jnp.zeros(()), jnp.int32(0), jnp.int32(0))
         if not isinstance(state, current.State):
             return plateau if isinstance(state, current.PlateauState) else state
-        _, settings, weights = origins[id(state)]
-        leaves, treedef = _trees.flatten(weights)
+        assert isinstance(state.made_by, Direction)
+        rule, trees = state.made_by.rule, state.made_by.layout.under_names(state.moments)
+        treedef = _trees.flatten(next(iter(trees.values()), None))[1]
         words = [
-            _words(settings.rule, settings.first_moments(w, ())) if _trees.is_trainable(w) else {}
-            for w in leaves
+            _words(rule, stored) if stored else {} for stored in _trees.by_leaf(trees, treedef)
         ]
-        moments = {
-            x: treedef.unflatten([own.get(x) for own in words]) for x in settings.rule.moments
-        }
-        products = {name: jnp.zeros(2) for name in settings.rule.decays}
-        shared = state.count, {settings.rule.name: moments}, products
+        moments = _trees.as_trees(words, treedef, rule.moments)
+        products = {name: jnp.zeros(2) for name in rule.decays}
+        shared = state.count, {rule.name: moments}, products
         return (
             DirectionState(*shared)
             if state.last_rate is None
@@ -101,10 +105,11 @@ def template(optimizer: Any, params: PyTree) -> Any:
         )
 
     kinds = (current.State, current.PlateauState)
-    return jax.tree.map(as_before, fresh, is_leaf=lambda x: isinstance(x, kinds))
+    return jax.tree.map(in_format_1, fresh, is_leaf=lambda x: isinstance(x, kinds))
 
 
 def _words(rule: Rule, stored: dict[str, Array]) -> dict[str, Array]:
+    """A leaf's arrays as format 1 held them: narrow moments were integers, two to a word."""
     names = list(rule.moments)
     if CODES in stored:
         return {names[0]: stored[CODES]}

@@ -6,9 +6,9 @@ from sgdx import _checks
 from sgdx._trees import PyTree
 from sgdx.engine.link import Link
 from sgdx.engine.scalars import Hyperparameter
-from sgdx.links.planned import PlannedDecay, by_plan
+from sgdx.links.planned import by_plan
+from sgdx.optimizers.factory import LearningRate, from_rule
 from sgdx.rules import arithmetic, matrix
-from sgdx.rules.factory import LearningRate, from_rule
 from sgdx.rules.plan import Overrides
 from sgdx.state.storage import Precision
 
@@ -43,8 +43,7 @@ def muon(
         plan: overrides of `sgdx.plan`, which says which weights are matrices.
         weight_decay: λ; adds −ηλW to each step.
         mask: which weights decay, as for `from_rule`; by default all but gains and biases.
-        multipliers: a factor on η for each weight.
-        state_precision: how the moments are stored.
+        multipliers, state_precision: as for `from_rule`.
 
     >>> w = {"kernel": jnp.zeros((4, 4))}
     >>> grads = {"kernel": jnp.diag(jnp.array([1.0, 0.3, 0.1, 0.03]))}
@@ -60,7 +59,7 @@ def muon(
         from_rule(arithmetic.ADAM, *shared, b1=adam_b1, b2=adam_b2, eps=adam_eps),
         plan,
     )
-    return PlannedDecay(both.settings) if mask is None else both
+    return both.changed(decays_no_vectors=mask is None)
 
 
 def soap(
@@ -95,8 +94,8 @@ def soap(
         plan: overrides of `sgdx.plan`, which says which weights are matrices.
         weight_decay: λ; adds −ηλW to each step.
         mask: which weights decay, as for `from_rule`; by default all but gains and biases.
-        multipliers: a factor on η for each weight.
         state_precision: how Adam's moments are stored. The averages and bases keep 32 bits.
+        multipliers: as for `from_rule`.
 
     >>> w, opt = {"kernel": jnp.eye(3) + 1}, soap(0.05)
     >>> state = opt.init(w)
@@ -124,4 +123,4 @@ def soap(
         nesterov=bool(nesterov),
     )
     both = by_plan(rotated, from_rule(arithmetic.ADAM, *shared, b1=b1, b2=b2, eps=eps), plan)
-    return PlannedDecay(both.settings) if mask is None else both
+    return both.changed(decays_no_vectors=mask is None)

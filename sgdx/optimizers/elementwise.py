@@ -7,32 +7,17 @@ and `optax.inject_hyperparams` to see.
 
 from typing import Any
 
-import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from sgdx import _checks
 from sgdx._trees import PyTree
 from sgdx.engine.optimizer import Optimizer
 from sgdx.engine.scalars import Hyperparameter
+from sgdx.optimizers.factory import LearningRate, either_mask, from_rule, from_variant, with_dtype
 from sgdx.rules import arithmetic, variants
-from sgdx.rules.factory import LearningRate, from_rule
 from sgdx.rules.variants import is_zero
 from sgdx.schedules import nadam_momentum
 from sgdx.state.storage import Precision
-
-
-def _held_in(dtype: DTypeLike | None, moment: str, optimizer: Optimizer) -> Optimizer:
-    """The optimizer with one moment in a type of its own."""
-    if dtype is None:
-        return optimizer
-    if not jnp.issubdtype(dtype, jnp.inexact) or jnp.dtype(dtype).itemsize < 2:
-        raise ValueError(
-            f"a moment must be floating point, of 16 bits or more, not {jnp.dtype(dtype)}; "
-            'for smaller moments pass state_precision="8bit"'
-        )
-    if optimizer.settings.precision == "8bit":
-        raise ValueError('state_precision="8bit" has its own format; leave out the dtype')
-    return optimizer.changed(dtypes={moment: jnp.dtype(dtype).name})
 
 
 def sgd(
@@ -54,14 +39,10 @@ def sgd(
     a difference only when the rate changes.
 
     Args:
-        learning_rate: η: a number, a schedule, `schedules.on_plateau`, or a tree of numbers.
         momentum: γ, the share of the velocity that is kept.
         nesterov: whether the step is −η(g + γv), which looks a step ahead.
         accumulator_dtype: the type in which v is held, whatever `state_precision` says.
-        weight_decay: λ: adds −ηλθ to each step, apart from the moments.
-        mask: which weights decay: a tree of bools, a prefix of one, or a function that gives one.
-        multipliers: factors on the rate, leaf by leaf, in any of the forms of `mask`.
-        state_precision: how the moments are held: "auto", "32bit", "16bit" or "8bit".
+        learning_rate, weight_decay, mask, multipliers, state_precision: as for `from_rule`.
 
     References:
         Robbins and Monro, "A Stochastic Approximation Method", 1951.
@@ -75,7 +56,7 @@ def sgd(
     if momentum is None:
         return from_rule(arithmetic.SGD, *shared)
     own = {"momentum": momentum, "nesterov": bool(nesterov)}
-    return _held_in(accumulator_dtype, "v", variants.ported(variants.TRACE, *shared, **own))
+    return with_dtype(from_variant(variants.TRACE, *shared, **own), "v", accumulator_dtype)
 
 
 def momentum(
@@ -92,12 +73,8 @@ def momentum(
     v ← γv + ηg;  θ ← θ − v
 
     Args:
-        learning_rate: η: a number, a schedule, `schedules.on_plateau`, or a tree of numbers.
         momentum: γ, the share of the velocity that is kept.
-        weight_decay: λ: adds −ηλθ to each step, apart from the moments.
-        mask: which weights decay: a tree of bools, a prefix of one, or a function that gives one.
-        multipliers: factors on the rate, leaf by leaf, in any of the forms of `mask`.
-        state_precision: how the moments are held: "auto", "32bit", "16bit" or "8bit".
+        learning_rate, weight_decay, mask, multipliers, state_precision: as for `from_rule`.
 
     References:
         Polyak, "Some methods of speeding up the convergence of iteration methods", 1964.
@@ -128,12 +105,8 @@ def nesterov(
     `eval_params` gives θ.
 
     Args:
-        learning_rate: η: a number, a schedule, `schedules.on_plateau`, or a tree of numbers.
         momentum: γ, the share of the velocity that is kept.
-        weight_decay: λ: adds −ηλθ to each step, apart from the moments.
-        mask: which weights decay: a tree of bools, a prefix of one, or a function that gives one.
-        multipliers: factors on the rate, leaf by leaf, in any of the forms of `mask`.
-        state_precision: how the moments are held: "auto", "32bit", "16bit" or "8bit".
+        learning_rate, weight_decay, mask, multipliers, state_precision: as for `from_rule`.
 
     References:
         Nesterov, "A method of solving a convex programming problem with convergence rate O(1/k²)",
@@ -163,13 +136,9 @@ def adagrad(
     G ← G + g²;  θ ← θ − ηg / √(G + ε)
 
     Args:
-        learning_rate: η: a number, a schedule, `schedules.on_plateau`, or a tree of numbers.
         initial_accumulator_value: the first value of G. optax's default is 0.1.
         eps: ε, which keeps the divisor above zero.
-        weight_decay: λ: adds −ηλθ to each step, apart from the moments.
-        mask: which weights decay: a tree of bools, a prefix of one, or a function that gives one.
-        multipliers: factors on the rate, leaf by leaf, in any of the forms of `mask`.
-        state_precision: how the moments are held: "auto", "32bit", "16bit" or "8bit".
+        learning_rate, weight_decay, mask, multipliers, state_precision: as for `from_rule`.
 
     References:
         Duchi, Hazan and Singer, "Adaptive Subgradient Methods for Online Learning and Stochastic
@@ -201,14 +170,11 @@ def adadelta(
     E ← ρE + (1 − ρ)g²;  Δ = −g √(D + ε) / √(E + ε);  D ← ρD + (1 − ρ)Δ²;  θ ← θ + ηΔ
 
     Args:
-        learning_rate: η: a number, a schedule, `schedules.on_plateau`, or a tree of numbers.
         rho: ρ, the decay rate of E and D.
         eps: ε, which sets the size of the first steps.
         weight_decay: λ: adds −ηλθ to each step. optax's Adadelta adds λθ to g instead.
-        mask: which weights decay: a tree of bools, a prefix of one, or a function that gives one.
         weight_decay_mask: optax's name for `mask`.
-        multipliers: factors on the rate, leaf by leaf, in any of the forms of `mask`.
-        state_precision: how the moments are held: "auto", "32bit", "16bit" or "8bit".
+        learning_rate, mask, multipliers, state_precision: as for `from_rule`.
 
     References:
         Zeiler, "ADADELTA: An Adaptive Learning Rate Method", 2012.
@@ -218,9 +184,7 @@ def adadelta(
     >>> print(f"{w:.3f}")
     0.997
     """
-    if mask is not None and weight_decay_mask is not None:
-        raise TypeError("weight_decay_mask is another name for mask; give only one of them")
-    mask = weight_decay_mask if mask is None else mask
+    mask = either_mask(weight_decay_mask, mask)
     shared = learning_rate, weight_decay, mask, multipliers, state_precision
     return from_rule(arithmetic.ADADELTA, *shared, rho=rho, eps=eps)
 
@@ -246,7 +210,6 @@ def rmsprop(
     E ← ρE + (1 − ρ)g²;  θ ← θ − ηg / √(E + ε)
 
     Args:
-        learning_rate: η: a number, a schedule, `schedules.on_plateau`, or a tree of numbers.
         decay: ρ, the decay rate of E.
         eps: ε, which keeps the divisor above zero.
         initial_scale: the first value of E.
@@ -255,10 +218,7 @@ def rmsprop(
         momentum: γ: the steps pass through a velocity, v ← γv + step.
         nesterov: whether that velocity looks a step ahead.
         bias_correction: whether E is corrected for its start at zero, as Adam's v is.
-        weight_decay: λ: adds −ηλθ to each step, apart from the moments.
-        mask: which weights decay: a tree of bools, a prefix of one, or a function that gives one.
-        multipliers: factors on the rate, leaf by leaf, in any of the forms of `mask`.
-        state_precision: how the moments are held: "auto", "32bit", "16bit" or "8bit".
+        learning_rate, weight_decay, mask, multipliers, state_precision: as for `from_rule`.
 
     References:
         Tieleman and Hinton, lecture 6.5 of "Neural Networks for Machine Learning", 2012.
@@ -299,17 +259,13 @@ def adam(
     m̂ is m / (1 − β₁ᵗ) and v̂ is v / (1 − β₂ᵗ); under a schedule, βᵗ is the product of the βs used.
 
     Args:
-        learning_rate: η: a number, a schedule, `schedules.on_plateau`, or a tree of numbers.
         b1: β₁, the decay rate of m.
         b2: β₂, the decay rate of v.
         eps: ε, which keeps the divisor above zero.
         eps_root: added under the square root, as in optax.
         mu_dtype: the type in which m is held, whatever `state_precision` says.
         nesterov: whether m̂ looks a step ahead, as in `nadam` but with no momentum schedule.
-        weight_decay: λ: adds −ηλθ to each step, apart from the moments.
-        mask: which weights decay: a tree of bools, a prefix of one, or a function that gives one.
-        multipliers: factors on the rate, leaf by leaf, in any of the forms of `mask`.
-        state_precision: how the moments are held: "auto", "32bit", "16bit" or "8bit".
+        learning_rate, weight_decay, mask, multipliers, state_precision: as for `from_rule`.
 
     References:
         Kingma and Ba, "Adam: A Method for Stochastic Optimization", 2015.
@@ -322,9 +278,9 @@ def adam(
     shared = learning_rate, weight_decay, mask, multipliers, state_precision
     own: dict[str, Any] = {"b1": b1, "b2": b2, "eps": eps}
     if is_zero(eps_root) and not nesterov:
-        return _held_in(mu_dtype, "m", from_rule(arithmetic.ADAM, *shared, **own))
+        return with_dtype(from_rule(arithmetic.ADAM, *shared, **own), "m", mu_dtype)
     own |= {"eps_root": eps_root, "nesterov": bool(nesterov)}
-    return _held_in(mu_dtype, "m", from_rule(variants.ADAM, *shared, **own))
+    return with_dtype(from_rule(variants.ADAM, *shared, **own), "m", mu_dtype)
 
 
 def adamw(
@@ -343,22 +299,7 @@ def adamw(
 ) -> Optimizer:
     """AdamW: `adam` with its weight decay on by default.
 
-    m ← β₁m + (1 − β₁)g;  v ← β₂v + (1 − β₂)g²;  θ ← θ − η[m̂ / (√v̂ + ε) + λθ]
-
-    m̂ is m / (1 − β₁ᵗ) and v̂ is v / (1 − β₂ᵗ); under a schedule, βᵗ is the product of the βs used.
-
-    Args:
-        learning_rate: η: a number, a schedule, `schedules.on_plateau`, or a tree of numbers.
-        b1: β₁, the decay rate of m.
-        b2: β₂, the decay rate of v.
-        eps: ε, which keeps the divisor above zero.
-        eps_root: added under the square root, as in optax.
-        mu_dtype: the type in which m is held, whatever `state_precision` says.
-        weight_decay: λ: adds −ηλθ to each step, apart from the moments.
-        mask: which weights decay: a tree of bools, a prefix of one, or a function that gives one.
-        nesterov: whether m̂ looks a step ahead, as in `nadam` but with no momentum schedule.
-        multipliers: factors on the rate, leaf by leaf, in any of the forms of `mask`.
-        state_precision: how the moments are held: "auto", "32bit", "16bit" or "8bit".
+    The arguments are those of `adam`. The decay adds −ηλθ to each step.
 
     References:
         Loshchilov and Hutter, "Decoupled Weight Decay Regularization", 2019.
@@ -368,9 +309,14 @@ def adamw(
     >>> print(f"{w:.3f}")
     0.850
     """
-    own: dict[str, Any] = {"weight_decay": weight_decay, "mask": mask, "multipliers": multipliers}
-    own |= {"nesterov": nesterov, "state_precision": state_precision}
-    return adam(learning_rate, b1, b2, eps, eps_root, mu_dtype, **own)
+    return adam(
+        *(learning_rate, b1, b2, eps, eps_root, mu_dtype),
+        nesterov=nesterov,
+        weight_decay=weight_decay,
+        mask=mask,
+        multipliers=multipliers,
+        state_precision=state_precision,
+    )
 
 
 def adamax(
@@ -389,14 +335,10 @@ def adamax(
     m ← β₁m + (1 − β₁)g;  u ← max(β₂u, |g|);  θ ← θ − ηm̂ / (u + ε), with m̂ as in `adam`
 
     Args:
-        learning_rate: η: a number, a schedule, `schedules.on_plateau`, or a tree of numbers.
         b1: β₁, the decay rate of m.
         b2: β₂, the decay rate of u.
         eps: ε, which keeps the divisor above zero.
-        weight_decay: λ: adds −ηλθ to each step, apart from the moments.
-        mask: which weights decay: a tree of bools, a prefix of one, or a function that gives one.
-        multipliers: factors on the rate, leaf by leaf, in any of the forms of `mask`.
-        state_precision: how the moments are held: "auto", "32bit", "16bit" or "8bit".
+        learning_rate, weight_decay, mask, multipliers, state_precision: as for `from_rule`.
 
     References:
         Kingma and Ba, "Adam: A Method for Stochastic Optimization", 2015.
@@ -432,7 +374,6 @@ def nadam(
     θ ← θ − η[(1 − μₜ)g / (1 − Πₜ) + μₜ₊₁m / (1 − Πₜ₊₁)] / (√v̂ + ε)
 
     Args:
-        learning_rate: η: a number, a schedule, `schedules.on_plateau`, or a tree of numbers.
         b1: β₁, the limit of the decay rate of m.
         b2: β₂, the decay rate of v.
         eps: ε, which keeps the divisor above zero.
@@ -440,10 +381,7 @@ def nadam(
         mu_dtype: the type in which m is held, whatever `state_precision` says.
         nesterov: False leaves out the look-ahead and its schedule, which gives `adam`.
         schedule_decay: ψ, how fast μₜ rises from β₁ / 2 to β₁.
-        weight_decay: λ: adds −ηλθ to each step, apart from the moments.
-        mask: which weights decay: a tree of bools, a prefix of one, or a function that gives one.
-        multipliers: factors on the rate, leaf by leaf, in any of the forms of `mask`.
-        state_precision: how the moments are held: "auto", "32bit", "16bit" or "8bit".
+        learning_rate, weight_decay, mask, multipliers, state_precision: as for `from_rule`.
 
     References:
         Dozat, "Incorporating Nesterov Momentum into Adam", 2016.
@@ -460,7 +398,7 @@ def nadam(
     if not is_zero(eps_root):
         rule = variants.ROOTED_NADAM if nesterov else variants.ADAM
         own["eps_root"] = eps_root
-    return _held_in(mu_dtype, "m", from_rule(rule, *shared, **own))
+    return with_dtype(from_rule(rule, *shared, **own), "m", mu_dtype)
 
 
 def nadamw(
@@ -480,23 +418,7 @@ def nadamw(
 ) -> Optimizer:
     """NadamW: `nadam` with its weight decay on by default.
 
-    μₜ = β₁(1 − ½·0.96^(ψt));  Πₜ = μ₁⋯μₜ;  m ← μₜm + (1 − μₜ)g;  v and v̂ are as in `adam`
-
-    θ ← θ − η[(1 − μₜ)g / (1 − Πₜ) + μₜ₊₁m / (1 − Πₜ₊₁)] / (√v̂ + ε) − ηλθ
-
-    Args:
-        learning_rate: η: a number, a schedule, `schedules.on_plateau`, or a tree of numbers.
-        b1: β₁, the limit of the decay rate of m.
-        b2: β₂, the decay rate of v.
-        eps: ε, which keeps the divisor above zero.
-        eps_root: added under the square root, as in optax.
-        mu_dtype: the type in which m is held, whatever `state_precision` says.
-        weight_decay: λ: adds −ηλθ to each step, apart from the moments.
-        mask: which weights decay: a tree of bools, a prefix of one, or a function that gives one.
-        nesterov: False leaves out the look-ahead and its schedule, which gives `adam`.
-        schedule_decay: ψ, how fast μₜ rises from β₁ / 2 to β₁.
-        multipliers: factors on the rate, leaf by leaf, in any of the forms of `mask`.
-        state_precision: how the moments are held: "auto", "32bit", "16bit" or "8bit".
+    The arguments are those of `nadam`. The decay adds −ηλθ to each step.
 
     References:
         Dozat, "Incorporating Nesterov Momentum into Adam", 2016. Loshchilov and Hutter, "Decoupled
@@ -507,10 +429,14 @@ def nadamw(
     >>> print(f"{w:.3f}")
     0.819
     """
-    own: dict[str, Any] = {"weight_decay": weight_decay, "mask": mask, "multipliers": multipliers}
-    own |= {"nesterov": nesterov, "schedule_decay": schedule_decay}
     return nadam(
-        learning_rate, b1, b2, eps, eps_root, mu_dtype, **own, state_precision=state_precision
+        *(learning_rate, b1, b2, eps, eps_root, mu_dtype),
+        nesterov=nesterov,
+        schedule_decay=schedule_decay,
+        weight_decay=weight_decay,
+        mask=mask,
+        multipliers=multipliers,
+        state_precision=state_precision,
     )
 
 
@@ -534,7 +460,6 @@ def amsgrad(
     v_max ← max(v_max, v̂);  θ ← θ − ηm̂ / (√v_max + ε), with m̂ and v̂ as in `adam`
 
     Args:
-        learning_rate: η: a number, a schedule, `schedules.on_plateau`, or a tree of numbers.
         b1: β₁, the decay rate of m.
         b2: β₂, the decay rate of v.
         eps: ε, which keeps the divisor above zero.
@@ -542,10 +467,7 @@ def amsgrad(
         mu_dtype: the type in which m is held, whatever `state_precision` says.
         bias_correction_mu: whether the step uses m̂, or m.
         bias_correction_nu: whether v_max follows v̂, or v.
-        weight_decay: λ: adds −ηλθ to each step, apart from the moments.
-        mask: which weights decay: a tree of bools, a prefix of one, or a function that gives one.
-        multipliers: factors on the rate, leaf by leaf, in any of the forms of `mask`.
-        state_precision: how the moments are held: "auto", "32bit", "16bit" or "8bit".
+        learning_rate, weight_decay, mask, multipliers, state_precision: as for `from_rule`.
 
     References:
         Reddi, Kale and Kumar, "On the Convergence of Adam and Beyond", 2018.
@@ -558,10 +480,10 @@ def amsgrad(
     shared = learning_rate, weight_decay, mask, multipliers, state_precision
     own: dict[str, Any] = {"b1": b1, "b2": b2, "eps": eps}
     if is_zero(eps_root) and bias_correction_mu and bias_correction_nu:
-        return _held_in(mu_dtype, "m", from_rule(arithmetic.AMSGRAD, *shared, **own))
+        return with_dtype(from_rule(arithmetic.AMSGRAD, *shared, **own), "m", mu_dtype)
     own |= {"debias_m": bool(bias_correction_mu), "debias_v": bool(bias_correction_nu)}
     optimizer = from_rule(variants.OPTAX_AMSGRAD, *shared, eps_root=eps_root, **own)
-    return _held_in(mu_dtype, "m", optimizer)
+    return with_dtype(optimizer, "m", mu_dtype)
 
 
 def radam(
@@ -585,17 +507,13 @@ def radam(
     rₜ = √[(ρₜ − 4)(ρₜ − 2)ρ∞ / ((ρ∞ − 4)(ρ∞ − 2)ρₜ)]
 
     Args:
-        learning_rate: η: a number, a schedule, `schedules.on_plateau`, or a tree of numbers.
         b1: β₁, the decay rate of m.
         b2: β₂, the decay rate of v.
         eps: ε, which keeps the divisor above zero.
         eps_root: added under the square root, as in optax.
         threshold: the least ρₜ at which the step is adaptive.
         nesterov: whether m̂ looks a step ahead, as in `nadam` but with no momentum schedule.
-        weight_decay: λ: adds −ηλθ to each step, apart from the moments.
-        mask: which weights decay: a tree of bools, a prefix of one, or a function that gives one.
-        multipliers: factors on the rate, leaf by leaf, in any of the forms of `mask`.
-        state_precision: how the moments are held: "auto", "32bit", "16bit" or "8bit".
+        learning_rate, weight_decay, mask, multipliers, state_precision: as for `from_rule`.
 
     References:
         Liu et al., "On the Variance of the Adaptive Learning Rate and Beyond", 2020.
@@ -629,14 +547,10 @@ def lion(
     θ ← θ − η[sign(β₁m + (1 − β₁)g) + λθ];  m ← β₂m + (1 − β₂)g
 
     Args:
-        learning_rate: η: a number, a schedule, `schedules.on_plateau`, or a tree of numbers.
         b1: β₁, the share of m in the step.
         b2: β₂, the decay rate of m.
         mu_dtype: the type in which m is held, whatever `state_precision` says.
-        weight_decay: λ: adds −ηλθ to each step, apart from the moments.
-        mask: which weights decay: a tree of bools, a prefix of one, or a function that gives one.
-        multipliers: factors on the rate, leaf by leaf, in any of the forms of `mask`.
-        state_precision: how the moments are held: "auto", "32bit", "16bit" or "8bit".
+        learning_rate, weight_decay, mask, multipliers, state_precision: as for `from_rule`.
 
     References:
         Chen et al., "Symbolic Discovery of Optimization Algorithms", 2023.
@@ -647,4 +561,4 @@ def lion(
     0.900
     """
     shared = learning_rate, weight_decay, mask, multipliers, state_precision
-    return _held_in(mu_dtype, "m", from_rule(arithmetic.LION, *shared, b1=b1, b2=b2))
+    return with_dtype(from_rule(arithmetic.LION, *shared, b1=b1, b2=b2), "m", mu_dtype)

@@ -1,41 +1,44 @@
-"""A rule on one leaf: its step, its moments, and the point that it evaluates."""
+"""A rule on one leaf: the stage that takes its step, and the point that it evaluates."""
 
-import functools
 import math
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from sgdx import _trees
 from sgdx._trees import promoted
 from sgdx.engine import norms
-from sgdx.engine.scalars import narrowed
+from sgdx.engine.scalars import Switches, Values, narrowed
 from sgdx.kernel.fuse import Arrays
 from sgdx.rules.rule import Rule, call
-from sgdx.state.moments import Moments, stored_moments
+from sgdx.state.moments import StoredMoments, stored_moments
 from sgdx.state.rounding import Noise
 
 
-def advance(
+def step(
     rule: Rule,
-    switches: Mapping[str, bool],
+    switches: Switches,
     is_masked: bool,
     g: Array,
-    w: Any,
+    w: Array,
     stored: Arrays,
-    values: Any,
+    values: Values,
     noise: Noise,
-    norm_of: Callable[[Array], Array] = norms.in_place,
+    norm_of: Callable[[Array], Array] = norms.within_pass,
 ) -> tuple[Array, Arrays]:
     """The stage of an optimizer: the rule on one leaf, and the decoupled weight decay."""
-    s = Moments(rule, stored, g.dtype, (noise, values["count"]))
+    s = StoredMoments(rule, stored, g.dtype, (noise, values["count"]))
     values = narrowed({"weight_decay": None} | values, g.dtype)
     step = call(
-        rule.function, _limited(g, rule, stored), s, w=w, norm_of=norm_of, **values, **switches
+        rule.function,
+        _limited(g, rule, stored),
+        s,
+        w=w,
+        norm_of=norm_of,
+        **values,
+        **dict(switches),
     )
     step = jnp.broadcast_to(step, g.shape).astype(g.dtype)
     decay = values["weight_decay"]
@@ -50,10 +53,10 @@ def _limited(g: Array, rule: Rule, stored: Arrays) -> Array:
     """The gradient, held to a size whose square (2⁶² in float32) or peak can be stored.
 
     All moments see the same limited gradient, so a rule that divides by its size is unaffected.
-    An infinite one becomes NaN, which neither the limit nor a sign can hide.
+    An infinite gradient is made NaN, by adding 0·g, so that the limit or a sign cannot hide it.
     """
     if rule.scope == "leaf" and any(rule.moments[name] == "square" for name in rule.shapes):
-        # A sum of limited squares could still overflow, and XLA would store the limited gradient.
+        # Adafactor sums squares, which could overflow even if each were limited.
         return g
     kinds = set(rule.moments.values())
     if not kinds & {"square", "peak"}:
@@ -79,16 +82,9 @@ def _limited(g: Array, rule: Rule, stored: Arrays) -> Array:
     return lax.complex(clamped(g.real), clamped(g.imag)) if jnp.iscomplexobj(g) else clamped(g)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def decoded(rule: Rule, stored: Arrays) -> Arrays:
-    floats = [x.dtype for x in stored.values() if _trees.is_trainable(x)]
-    s = Moments(rule, stored, promoted(jnp.float32, *floats))
-    return {name: getattr(s, name) for name in rule.moments if stored}
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def iterate(rule: Rule, switches: Any, w: Array, stored: Arrays, values: Any) -> Array:
+@jax.jit(static_argnums=(0, 1))
+def iterate(rule: Rule, switches: Switches, w: Array, stored: Arrays, values: Values) -> Array:
     assert rule.iterate is not None
     dtype = promoted(jnp.float32, w.dtype)
-    s, values = Moments(rule, stored, dtype), narrowed(values, dtype)
+    s, values = StoredMoments(rule, stored, dtype), narrowed(values, dtype)
     return call(rule.iterate, w.astype(dtype), s, **values, **dict(switches)).astype(dtype)

@@ -1,21 +1,22 @@
-"""`from_rule`: checks a user's settings, and makes the optimizer."""
+"""`from_rule`: checks the arguments that all optimizers share, and makes the optimizer."""
 
 from collections.abc import Mapping
-from typing import TypeAlias, TypedDict, get_args
+from typing import Any, TypeAlias, TypedDict, get_args
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from sgdx import _checks, _trees
 from sgdx._trees import PyTree
 from sgdx.engine import scalars
-from sgdx.engine.optimizer import Optimizer
-from sgdx.engine.scalars import Hyperparameter
-from sgdx.engine.settings import Settings, check_multipliers
+from sgdx.engine.optimizer import Direction, Optimizer
+from sgdx.engine.scalars import Held, Hyperparameter
 from sgdx.links.plateau import OnPlateau
+from sgdx.rules import variants
 from sgdx.rules.rule import Rule
-from sgdx.state.storage import Precision
+from sgdx.state.layout import Layout
+from sgdx.state.storage import Precision, has_codes
 
 LearningRate: TypeAlias = Hyperparameter | OnPlateau | PyTree
 
@@ -42,8 +43,8 @@ def from_rule(
 
     Args:
         rule: the arithmetic.
-        learning_rate: a number, a schedule, `schedules.on_plateau`, or a tree of numbers.
-        weight_decay: λ; adds −ηλw to each step, apart from the moments.
+        learning_rate: η: a number, a schedule, `schedules.on_plateau`, or a tree of numbers.
+        weight_decay: λ: adds −ηλθ to each step. It does not pass through the moments.
         mask: which weights decay, as a tree of bools.
         multipliers: a tree of numbers that multiply the learning rate, leaf by leaf. Like `mask`,
             it may be a prefix of the weights, or a function from the weights to such a tree.
@@ -59,7 +60,7 @@ def from_rule(
     0.75
     """
     if isinstance(learning_rate, OnPlateau):
-        learning_rate = learning_rate.settings
+        learning_rate = learning_rate.rule
     elif _trees.is_function(learning_rate) or _trees.is_single(learning_rate):
         _checks.check_hyperparameters(_checks.NON_NEGATIVE, learning_rate=learning_rate)
     elif any(_trees.is_trainable(x) and jnp.ndim(x) for x in jax.tree.leaves(learning_rate)):
@@ -84,18 +85,53 @@ def from_rule(
         _checks.check_numbers(_checks.NON_NEGATIVE, **{f"the initial value of {name}": value})
     prepared = scalars.prepare(rule, hyperparameters)
     if not _trees.is_function(multipliers):
-        check_multipliers({k: x for k, x in _trees.by_path(multipliers).items() if not callable(x)})
-    return Optimizer(
-        Settings(
-            rule,
-            prepared,
-            state_precision,
-            learning_rate,
-            weight_decay,
-            mask,
-            multipliers,
-            dict(initial or {}),
-            {},
-            {},
+        scalars.check_multipliers(
+            {k: x for k, x in _trees.by_path(multipliers).items() if not callable(x)}
         )
+    layout = Layout(rule, state_precision)
+    return Optimizer(
+        layout, prepared, learning_rate, weight_decay, mask, multipliers, dict(initial or {})
     )
+
+
+def direction_of(optimizer: Optimizer) -> Direction:
+    return optimizer.changed(learning_rate=None, weight_decay=None).recast(Direction)
+
+
+def with_dtype(optimizer: Optimizer, moment: str, dtype: DTypeLike | None) -> Optimizer:
+    """The optimizer with one moment in a type of its own, unless that is None."""
+    if dtype is None:
+        return optimizer
+    if not jnp.issubdtype(dtype, jnp.inexact) or jnp.dtype(dtype).itemsize < 2:
+        raise ValueError(
+            f"a moment must be floating point, of 16 bits or more, not {jnp.dtype(dtype)}; "
+            'for smaller moments pass state_precision="8bit"'
+        )
+    if optimizer.layout.precision == "8bit" and has_codes(optimizer.rule):
+        raise ValueError('state_precision="8bit" has its own format; leave out the dtype')
+    return optimizer.with_layout(dtypes={moment: jnp.dtype(dtype).name})
+
+
+def with_held_decays(optimizer: Optimizer) -> Optimizer:
+    """With a bias correction of 1 − βᵗ even if β changes, as in other libraries."""
+    given = optimizer.hyperparameters
+    # Nadam's μ is a schedule by design, and they do keep its product.
+    names = [name for name in scalars.with_products(optimizer.rule, given) if name != "mu"]
+    return optimizer.changed(hyperparameters={**given, **{k: Held(given[k]) for k in names}})
+
+
+def from_variant(rule: Rule, *arguments: Any, **keywords: Any) -> Optimizer:
+    """`from_rule`, with other libraries' bias correction and name for a velocity."""
+    optimizer = with_held_decays(from_rule(rule, *arguments, **keywords))
+    # A velocity without the rate means something else, so it has another name in the state.
+    is_trace = rule.name == variants.TRACE.name or keywords.get("rate_in_velocity") is False
+    return optimizer.with_layout(keys={"v": "trace"}) if is_trace else optimizer
+
+
+def either_mask(weight_decay_mask: PyTree, mask: PyTree) -> PyTree:
+    """Some of optax's optimizers have another name for `mask`."""
+    if weight_decay_mask is None or weight_decay_mask is True:
+        return mask
+    if mask is not None:
+        raise ValueError("mask is another name for weight_decay_mask; give only one of them")
+    return weight_decay_mask

@@ -7,14 +7,11 @@ has the moments' formulas and the paper.
 
 from jax.typing import DTypeLike
 
-from sgdx.engine.optimizer import Direction, Optimizer
+from sgdx.engine.optimizer import Direction
 from sgdx.engine.scalars import Hyperparameter
-from sgdx.rules import optimizers
+from sgdx.optimizers import elementwise
+from sgdx.optimizers.factory import direction_of
 from sgdx.state.storage import Precision
-
-
-def direction_of(optimizer: Optimizer) -> Direction:
-    return Direction(optimizer.settings._replace(learning_rate=None, weight_decay=None))
 
 
 def scale_by_adagrad(
@@ -22,15 +19,13 @@ def scale_by_adagrad(
 ) -> Direction:
     """The direction of `adagrad`: g / √(G + ε).
 
-    Args:
-        eps: ε, which keeps the divisor above zero.
-        state_precision: how the moments are held: "auto", "32bit", "16bit" or "8bit".
+    The arguments are as for that optimizer.
 
     >>> link = scale_by_adagrad()
     >>> print(f"{link.update(2.0, link.init(1.0))[0]:.3f}")
     1.000
     """
-    return direction_of(optimizers.adagrad(1.0, eps=eps, state_precision=state_precision))
+    return direction_of(elementwise.adagrad(1.0, eps=eps, state_precision=state_precision))
 
 
 def scale_by_adadelta(
@@ -38,16 +33,13 @@ def scale_by_adadelta(
 ) -> Direction:
     """The direction of `adadelta`: g √(D + ε) / √(E + ε).
 
-    Args:
-        rho: ρ, the decay rate of E and D.
-        eps: ε, which keeps the divisor above zero.
-        state_precision: how the moments are held: "auto", "32bit", "16bit" or "8bit".
+    The arguments are as for that optimizer.
 
     >>> link = scale_by_adadelta()
     >>> print(f"{link.update(2.0, link.init(1.0))[0]:.3f}")
     0.003
     """
-    return direction_of(optimizers.adadelta(1.0, rho, eps, state_precision=state_precision))
+    return direction_of(elementwise.adadelta(1.0, rho, eps, state_precision=state_precision))
 
 
 def scale_by_rmsprop(
@@ -55,16 +47,13 @@ def scale_by_rmsprop(
 ) -> Direction:
     """The direction of `rmsprop`: g / √(E + ε).
 
-    Args:
-        decay: ρ, the decay rate of E.
-        eps: ε, which keeps the divisor above zero.
-        state_precision: how the moments are held: "auto", "32bit", "16bit" or "8bit".
+    The arguments are as for that optimizer.
 
     >>> link = scale_by_rmsprop()
     >>> print(f"{link.update(2.0, link.init(1.0))[0]:.3f}")
     3.162
     """
-    return direction_of(optimizers.rmsprop(1.0, decay, eps, state_precision=state_precision))
+    return direction_of(elementwise.rmsprop(1.0, decay, eps, state_precision=state_precision))
 
 
 def scale_by_adam(
@@ -79,20 +68,13 @@ def scale_by_adam(
 ) -> Direction:
     """The direction of `adam`: m̂ / (√v̂ + ε).
 
-    Args:
-        b1: β₁, the decay rate of m.
-        b2: β₂, the decay rate of v.
-        eps: ε, which keeps the divisor above zero.
-        eps_root: added under the square root, as in optax.
-        mu_dtype: the type in which m is held, whatever `state_precision` says.
-        nesterov: whether m̂ looks a step ahead, as in `nadam` but with no momentum schedule.
-        state_precision: how the moments are held: "auto", "32bit", "16bit" or "8bit".
+    The arguments are as for that optimizer.
 
     >>> link = scale_by_adam()
     >>> print(f"{link.update(2.0, link.init(1.0))[0]:.3f}")
     1.000
     """
-    optimizer = optimizers.adam(
+    optimizer = elementwise.adam(
         1.0, b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov, state_precision=state_precision
     )
     return direction_of(optimizer)
@@ -107,17 +89,13 @@ def scale_by_adamax(
 ) -> Direction:
     """The direction of `adamax`: m̂ / (u + ε).
 
-    Args:
-        b1: β₁, the decay rate of m.
-        b2: β₂, the decay rate of u.
-        eps: ε, which keeps the divisor above zero.
-        state_precision: how the moments are held: "auto", "32bit", "16bit" or "8bit".
+    The arguments are as for that optimizer.
 
     >>> link = scale_by_adamax()
     >>> print(f"{link.update(2.0, link.init(1.0))[0]:.3f}")
     1.000
     """
-    return direction_of(optimizers.adamax(1.0, b1, b2, eps, state_precision=state_precision))
+    return direction_of(elementwise.adamax(1.0, b1, b2, eps, state_precision=state_precision))
 
 
 def scale_by_nadam(
@@ -132,26 +110,14 @@ def scale_by_nadam(
 ) -> Direction:
     """The direction of `nadam`: [(1 − μₜ)g / (1 − Πₜ) + μₜ₊₁m / (1 − Πₜ₊₁)] / (√v̂ + ε).
 
-    Args:
-        b1: β₁, the limit of the decay rate of m.
-        b2: β₂, the decay rate of v.
-        eps: ε, which keeps the divisor above zero.
-        eps_root: added under the square root, as in optax.
-        mu_dtype: the type in which m is held, whatever `state_precision` says.
-        schedule_decay: ψ, how fast μₜ rises from β₁ / 2 to β₁.
-        state_precision: how the moments are held: "auto", "32bit", "16bit" or "8bit".
+    The arguments are as for that optimizer.
 
     >>> link = scale_by_nadam()
     >>> print(f"{link.update(2.0, link.init(1.0))[0]:.3f}")
     1.310
     """
-    optimizer = optimizers.nadam(
-        1.0,
-        b1,
-        b2,
-        eps,
-        eps_root,
-        mu_dtype,
+    optimizer = elementwise.nadam(
+        *(1.0, b1, b2, eps, eps_root, mu_dtype),
         schedule_decay=schedule_decay,
         state_precision=state_precision,
     )
@@ -171,29 +137,14 @@ def scale_by_amsgrad(
 ) -> Direction:
     """The direction of `amsgrad`: m̂ / (√v_max + ε).
 
-    Args:
-        b1: β₁, the decay rate of m.
-        b2: β₂, the decay rate of v.
-        eps: ε, which keeps the divisor above zero.
-        eps_root: added under the square root, as in optax.
-        mu_dtype: the type in which m is held, whatever `state_precision` says.
-        bias_correction_mu: whether the step uses m̂, or m.
-        bias_correction_nu: whether v_max follows v̂, or v.
-        state_precision: how the moments are held: "auto", "32bit", "16bit" or "8bit".
+    The arguments are as for that optimizer.
 
     >>> link = scale_by_amsgrad()
     >>> print(f"{link.update(2.0, link.init(1.0))[0]:.3f}")
     1.000
     """
-    optimizer = optimizers.amsgrad(
-        1.0,
-        b1,
-        b2,
-        eps,
-        eps_root,
-        mu_dtype,
-        bias_correction_mu,
-        bias_correction_nu,
+    optimizer = elementwise.amsgrad(
+        *(1.0, b1, b2, eps, eps_root, mu_dtype, bias_correction_mu, bias_correction_nu),
         state_precision=state_precision,
     )
     return direction_of(optimizer)
@@ -211,20 +162,13 @@ def scale_by_radam(
 ) -> Direction:
     """The direction of `radam`: rₜm̂ / (√v̂ + ε), or m̂ at first.
 
-    Args:
-        b1: β₁, the decay rate of m.
-        b2: β₂, the decay rate of v.
-        eps: ε, which keeps the divisor above zero.
-        eps_root: added under the square root, as in optax.
-        threshold: the least ρₜ at which the step is adaptive.
-        nesterov: whether m̂ looks a step ahead, as in `nadam` but with no momentum schedule.
-        state_precision: how the moments are held: "auto", "32bit", "16bit" or "8bit".
+    The arguments are as for that optimizer.
 
     >>> link = scale_by_radam()
     >>> print(f"{link.update(2.0, link.init(1.0))[0]:.3f}")
     2.000
     """
-    optimizer = optimizers.radam(
+    optimizer = elementwise.radam(
         1.0, b1, b2, eps, eps_root, threshold, nesterov=nesterov, state_precision=state_precision
     )
     return direction_of(optimizer)
@@ -239,14 +183,10 @@ def scale_by_lion(
 ) -> Direction:
     """The direction of `lion`: sign(β₁m + (1 − β₁)g).
 
-    Args:
-        b1: β₁, the share of m in the step.
-        b2: β₂, the decay rate of m.
-        mu_dtype: the type in which m is held, whatever `state_precision` says.
-        state_precision: how the moments are held: "auto", "32bit", "16bit" or "8bit".
+    The arguments are as for that optimizer.
 
     >>> link = scale_by_lion()
     >>> print(f"{link.update(2.0, link.init(1.0))[0]:.3f}")
     1.000
     """
-    return direction_of(optimizers.lion(1.0, b1, b2, mu_dtype, state_precision=state_precision))
+    return direction_of(elementwise.lion(1.0, b1, b2, mu_dtype, state_precision=state_precision))

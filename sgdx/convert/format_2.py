@@ -1,0 +1,77 @@
+"""The optax port's states in sgdx 0.2, which kept one `State` for each optimizer."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+
+from sgdx._trees import PyTree
+from sgdx.engine import counting
+from sgdx.engine.link import Link
+from sgdx.engine.optimizer import Direction, Optimizer
+from sgdx.engine.scalars import Held
+from sgdx.links.accumulation import MultiSteps
+from sgdx.links.foreign import Transformation
+from sgdx.links.optax_state import OptaxDirection, OptaxOptimizer
+from sgdx.rules import arithmetic, variants
+from sgdx.state.layout import Layout
+
+__all__ = ["template"]
+
+
+def template(optimizer: Transformation, params: PyTree) -> PyTree:
+    """A tree with the leaves of `optimizer.init(params)` in sgdx 0.2, in their order.
+
+    It is for a checkpoint that stores leaves without names, as Equinox's does. Only a recipe that
+    uses the optax port needs it, and that must be built with the port's own chains and wrappers.
+    """
+    if not isinstance(optimizer, Link):
+        return optimizer.init(params)
+    earlier = as_before(optimizer)
+    state = earlier.first_state(params)
+    return counting.joined(state, counting.first_counter(state) if earlier.rounds else None)
+
+
+def as_before(link: Link) -> Link:
+    """A link whose state is laid out as this one's was. It is not for taking steps."""
+    return link.mapped(_as_before)
+
+
+def _as_before(link: Link) -> Link:
+    if isinstance(link, OptaxDirection):
+        is_centred = link.direction.rule == variants.OPTAX_STDDEV
+        return (
+            link.direction.with_layout(keys={"mean": "mu"}, wide=())
+            if is_centred
+            else link.direction
+        )
+    if isinstance(link, OptaxOptimizer):
+        return _as_one(link.links)
+    if isinstance(link, MultiSteps) and link.like_optax:
+        # float32 is the default now, so it cannot be told from a choice.
+        is_default = link.accumulator_dtype is jnp.float32
+        link = link.changed(accumulator_dtype=None) if is_default else link
+        return link.recast(MultiSteps)
+    return link
+
+
+def _as_one(links: Sequence[Link]) -> Optimizer:
+    """One optimizer with the moments of all the links of optax's chain."""
+    parts = [link for link in links if isinstance(link, Direction) and link.rule.moments]
+    if not parts:
+        return Optimizer(Layout(arithmetic.SGD), {}, 1.0)
+    first, *later = parts
+    rule, dtypes = first.rule, dict(first.layout.dtypes)
+    for part in later:
+        rule = dataclasses.replace(rule, moments={**rule.moments, **part.rule.moments})
+        dtypes |= part.layout.dtypes
+    keys = first.layout.keys
+    if rule == variants.OPTAX_TRACE:
+        # A velocity that comes after the rate, as in LARS, was not called a trace.
+        rule, keys = variants.TRACE, keys if first is links[0] else {}
+    elif "E" in rule.moments and "D" not in rule.moments:
+        rule = dataclasses.replace(
+            rule, function=variants.general_rmsprop, decays=("decay", "momentum")
+        )
+    layout = dataclasses.replace(first.layout, rule=rule, keys=keys, dtypes=dtypes)
+    return Optimizer(layout, dict.fromkeys(rule.decays, Held(0.0)), 1.0)

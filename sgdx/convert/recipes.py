@@ -1,0 +1,203 @@
+"""`convert_state`: fills a recipe's first state from a saved one, record by record."""
+
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from sgdx import _trees
+from sgdx._trees import PyTree
+from sgdx.convert import importers, to_optax, to_sgdx
+from sgdx.convert.records import (
+    ARRAY,
+    Record,
+    count_in,
+    fields_of,
+    in_order,
+    placed,
+    without_injection,
+)
+from sgdx.engine.counting import Counted
+from sgdx.links.averaging import AverageState
+from sgdx.links.clipping import ClipState
+from sgdx.links.foreign import Transformation
+from sgdx.links.rounding import RoundingState
+from sgdx.state.format import PlateauState, State, records
+
+Fields: TypeAlias = dict[str, PyTree]
+
+# A link of these kinds may be new in the recipe.
+_OPTIONAL = (ClipState, RoundingState, AverageState)
+# A saved record with just these fields may be left out.
+_DISPENSABLE = ({"count"}, {*ClipState._fields}, {*RoundingState._fields})
+
+
+def convert_state(state: PyTree, optimizer: Transformation, params: PyTree) -> PyTree:
+    """A state for `optimizer` that carries on from `state`, with its moments and step counts.
+
+    optax keeps no count for a rule that needs none, and such a state starts at step 0. Its Adam,
+    Adamax, Nadam and RAdam share one kind of state, so it is for you to name the right one.
+
+    Args:
+        state: that of the same recipe, from optax or from any version of sgdx, in any precision.
+            It may be nested dicts and lists, as Orbax and Flax restore one without a template.
+        optimizer: one of sgdx, its ports or optax, or any chain or wrapper of those.
+        params: the weights.
+
+    >>> w = jnp.ones(3)
+    >>> state, w = sgdx.adam().step(w, sgdx.adam().init(w), w)
+    >>> print(convert_state(state, sgdx.adam(state_precision="8bit"), w).count)
+    1
+    """
+    if not callable(getattr(optimizer, "init", None)):
+        raise TypeError("call convert_state(state, optimizer, params) with an optimizer")
+    if hasattr(state, "shape"):
+        raise TypeError("call convert_state(state, optimizer, params) with an optimizer's state")
+    return _filled(optimizer.init(params), state, params)
+
+
+def _filled(fresh: PyTree, saved: PyTree, params: PyTree) -> PyTree:
+    """A whole state, a field of a record, or a dict of groups."""
+    # A tree like the weights may have `MaskedNode`s in it, but no other record of these libraries.
+    is_state = any(
+        type(x).__module__.startswith(("optax.", "sgdx.")) and not isinstance(x, optax.MaskedNode)
+        for x in records(fresh)
+    )
+    if not is_state:
+        return _arrays(fresh, saved)
+    if isinstance(fresh, dict):
+        parts = {str(key): x for key, x in (fields_of(saved) or {}).items()}
+        if jax.tree.leaves(saved) and parts.keys() != set(map(str, fresh)):
+            raise ValueError(f"the state has the groups {[*parts]}, but the optimizer {[*fresh]}")
+        return type(fresh)({k: _filled(x, parts.get(str(k)), params) for k, x in fresh.items()})
+    queue = in_order(saved)
+    found = _taken(fresh, queue, count_in(queue), params)
+    for record in queue:
+        if not _is_dispensable(record):
+            raise ValueError(
+                f"cannot convert {record}: the optimizer has no link for it, so it would be lost"
+            )
+    return found
+
+
+def _taken(
+    fresh: PyTree, queue: list[Record], count: Array, params: PyTree, ends_lars: bool = False
+) -> PyTree:
+    """A link's state, or a chain's, from the records that it takes out of the queue."""
+    if type(fresh) in (tuple, list):
+        is_lars = len(fresh) > 3 and isinstance(fresh[1], optax.MaskedState)
+        return type(fresh)(
+            _taken(part, queue, count, params, is_lars and i == 3) for i, part in enumerate(fresh)
+        )
+    if isinstance(fresh, optax.MaskedState):
+        return optax.MaskedState(_taken(fresh.inner_state, queue, count, params))
+    if not jax.tree.leaves(fresh):
+        return fresh
+    if isinstance(fresh, Counted):
+        roundings = _taken(RoundingState(fresh.roundings), queue, count, params).roundings
+        return Counted(_taken(fresh.wrapped, queue, count, params), roundings)
+    if not isinstance(fresh, (optax.InjectStatefulHyperparamsState, *_OPTIONAL)):
+        count = without_injection(queue, count)
+    if isinstance(fresh, State):
+        return to_sgdx.optimizer_state(fresh, queue, count, params)
+    fields = fields_of(fresh) or {ARRAY: fresh}
+    saved = _from_own_kind(fresh, fields, queue) or _from_sgdx(fields, queue, params, ends_lars)
+    if saved is None and isinstance(fresh, _OPTIONAL):
+        return fresh
+    if saved is None:
+        saved = _from_nothing(fresh, fields, queue, count)
+    if isinstance(fresh, PlateauState):
+        return to_sgdx.plateau_state(fresh, saved)
+    if isinstance(fresh, optax.InjectStatefulHyperparamsState):
+        saved = saved | {"hyperparams": _hyperparameters(fresh.hyperparams, saved["hyperparams"])}
+    if isinstance(fresh, optax.MultiStepsState):
+        saved = saved | {"acc_grads": _accumulators(fresh.acc_grads, saved)}
+    parts = {name: _filled(x, saved.get(name), params) for name, x in fields.items()}
+    return parts[ARRAY] if ARRAY in parts else type(fresh)(**parts)
+
+
+def _from_own_kind(fresh: PyTree, fields: Fields, queue: list[Record]) -> Fields | None:
+    for record in queue:
+        # Format 1's plateau has one field less.
+        is_alike = fields.keys() - {"observed"} <= record.fields.keys() <= fields.keys()
+        if is_alike and record.may_be(type(fresh).__name__):
+            queue.remove(record)
+            return record.fields
+    return None
+
+
+def _from_sgdx(
+    fields: Fields, queue: list[Record], params: PyTree, ends_lars: bool
+) -> Fields | None:
+    """The fields of one of optax's records, from a `State`. What is left of that stays queued."""
+    wanted = fields.keys() - {"count", "ns_coeffs"}
+    for i, record in enumerate(queue if wanted else ()):
+        if "moments" in record.fields and importers.stored_trees(record):
+            record = to_optax.as_optax_fields(record, params, ends_lars)
+        if all(isinstance(record.fields.get(name), to_optax.ByPath) for name in wanted):
+            rest = {name: x for name, x in record.fields.items() if name not in wanted}
+            queue[i] = Record(rest, record.kind)
+            return fields | record.fields
+    return None
+
+
+def _from_nothing(fresh: PyTree, fields: Fields, queue: list[Record], count: Array) -> Fields:
+    if fields.keys() == {"count"}:
+        return {"count": count}
+    if isinstance(fresh, optax.PartitionState | dict) and all(map(_is_dispensable, queue)):
+        # Where optax runs plain SGD in every group, it saves nothing.
+        return {}
+    raise ValueError(
+        f"the optimizer needs a {type(fresh).__name__}, but the state has only "
+        f"{', '.join(map(str, queue)) or 'empty links'}"
+    )
+
+
+def _is_dispensable(record: Record) -> bool:
+    is_plain_sgd = "moments" in record.fields and not importers.stored_trees(record)
+    return is_plain_sgd or set(record.fields) in _DISPENSABLE
+
+
+def _accumulators(fresh: PyTree, saved: Fields) -> to_optax.ByPath:
+    """sgdx's `MultiSteps` has none for frozen weights, and does not zero them after a step."""
+    found = importers.column(saved["acc_grads"]) if int(saved["mini_step"]) else {}
+    return to_optax.ByPath(
+        {path: found.get(path, x) for path, x in importers.column(fresh).items()}
+    )
+
+
+def _hyperparameters(fresh: Fields, saved: Fields) -> Fields:
+    """The saved ones, but for those that are only a 16-bit rounding of the optimizer's own."""
+
+    def is_rounding(name: str, x: Array) -> bool:
+        is_narrow = _trees.has_16_bits(x) and name in fresh
+        return is_narrow and bool(np.all(fresh[name].astype(x.dtype) == x))
+
+    return {**fresh, **{name: x for name, x in saved.items() if not is_rounding(name, x)}}
+
+
+def _arrays(fresh: PyTree, saved: PyTree) -> PyTree:
+    """A tree of arrays, from one with the same paths."""
+    leaves, treedef = _trees.flatten(fresh)
+    given = saved.arrays if isinstance(saved, to_optax.ByPath) else _trees.by_path(saved)
+    paths = _trees.paths(treedef)
+    for path in given.keys() - set(paths):
+        if given[path] is not None:
+            raise ValueError(
+                f"the state has an array at {_trees.name(path)}, but the optimizer has none"
+            )
+
+    def one(path: _trees.Path, like: Array | None) -> Array | None:
+        x = given.get(path)
+        if like is not None and (x is None or np.shape(x) != np.shape(like)):
+            raise ValueError(
+                f"the state has no array of shape {np.shape(like)} at {_trees.name(path)}"
+            )
+        if like is None or jnp.issubdtype(jax.typeof(like).dtype, jax.dtypes.prng_key):
+            return None if like is None else x
+        return placed(x, like)
+
+    return treedef.unflatten(map(one, paths, leaves))

@@ -1,0 +1,1 @@
+"""The factories that users call: each checks its arguments, and makes a link from a rule."""

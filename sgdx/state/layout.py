@@ -1,0 +1,153 @@
+"""`Layout`: the names, shapes and types under which a state holds a rule's moments."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from sgdx import _trees
+from sgdx._trees import Path, PyTree, is_16_bit
+from sgdx.rules.plan import Matrix
+from sgdx.rules.rule import Rule, Shape
+from sgdx.state import storage
+from sgdx.state.format import zeros_like
+from sgdx.state.moments import assigned
+from sgdx.state.storage import CODES, Precision
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """How one optimizer stores its rule's moments.
+
+    Attributes:
+        rule: the rule.
+        precision: the user's `state_precision`.
+        keys: the state's name for each moment that it does not hold under the rule's own.
+        dtypes: the name of a type for each moment that does not follow `precision`.
+        wide: the moments that are never held in fewer than 32 bits.
+        axes: for a rule of matrix scope, a function from a weight's path and shape to its `Matrix`.
+    """
+
+    rule: Rule
+    precision: Precision = "auto"
+    keys: Mapping[str, str] = dataclasses.field(default_factory=dict, hash=False)
+    dtypes: Mapping[str, str] = dataclasses.field(default_factory=dict, hash=False)
+    wide: tuple[str, ...] = ()
+    axes: Callable[[Path, Shape], Matrix | None] | None = None
+
+    def key(self, name: str) -> str:
+        """What the state calls a moment, or the 8-bit codes."""
+        return "_".join([*self.rule.moments, CODES]) if name == CODES else self.keys.get(name, name)
+
+    def under_keys(self, trees: Mapping[str, PyTree]) -> dict[str, PyTree]:
+        return {self.key(name): tree for name, tree in trees.items()}
+
+    def under_names(self, moments: Mapping[str, PyTree]) -> dict[str, PyTree]:
+        """The reverse of `under_keys`. Raises if these are another rule's moments."""
+        own, codes = {self.key(name): name for name in self.rule.moments}, self.key(CODES)
+        coded = [{codes}, {codes, *own}] if storage.has_codes(self.rule) else []
+        if set(moments) not in [set(own), *coded]:
+            raise ValueError(
+                f"this state holds the moments {sorted(moments)}, but the optimizer is "
+                f"{self.rule.name}, with the moments {sorted(own)}"
+            )
+        return {own.get(key, CODES): tree for key, tree in sorted(moments.items())}
+
+    def dtypes_for(self, weight: np.dtype, shape: Shape | None = None) -> dict[str, np.dtype]:
+        """The type of each array that holds the moments of such a weight."""
+        rule, is_complex = self.rule, weight.kind == "c"
+        if self.precision == "8bit" and storage.has_codes(rule) and not is_complex:
+            return {CODES: np.dtype("uint16")}
+        is_float32 = self.precision == "32bit" or is_16_bit(weight)
+        wide = np.dtype("float32") if is_float32 else jnp.finfo(weight).dtype
+        is_narrow = is_16_bit(weight) if self.precision == "auto" else self.precision != "32bit"
+
+        def dtype(name: str) -> np.dtype:
+            chosen = self.dtypes.get(name)
+            if chosen and (not is_complex or jnp.dtype(chosen).kind == "c"):
+                return jax.dtypes.canonicalize_dtype(chosen)
+            if is_complex:
+                is_signed = storage.is_signed(rule.moments[name])
+                return np.promote_types(wide, np.complex64) if is_signed else wide
+            own = rule.shapes.get(name)
+            has_own_shape = own and (
+                shape is None or rule.scope != "leaf" or own(shape) is not None
+            )
+            stays_wide = has_own_shape or name in self.wide
+            return np.dtype(jnp.bfloat16) if is_narrow and not stays_wide else wide
+
+        return {name: dtype(name) for name in rule.moments}
+
+    def matrix(self, path: Path, weight: Shape) -> Matrix:
+        """How a rule of matrix scope reads a weight."""
+        if self.axes and (matrix := self.axes(path, weight)):
+            return matrix
+        if len(weight) != 2:
+            raise ValueError(
+                f"{self.rule.name} works on matrices, but the weight at {_trees.name(path)} has "
+                f"shape {weight}; sgdx.by_plan gives such weights to another optimizer"
+            )
+        return Matrix()
+
+    def shape(self, name: str, weight: Shape, path: Path) -> Shape:
+        own = self.rule.shapes.get(name)
+        if self.rule.scope == "leaf":
+            shape = own(weight) if own else None
+            return weight if shape is None else tuple(shape)
+        matrix = self.matrix(path, weight)
+        stack = [weight[axis] for axis in matrix.axes(weight)[0]]
+        shape = own(matrix.shape(weight)[1:]) if own else None
+        if own and shape is None:
+            raise ValueError(f'with scope="matrix", shapes must give {name} a shape, not None')
+        return weight if shape is None else (*stack, *shape)
+
+    def first_moments(self, params: PyTree, initial: Mapping[str, ArrayLike]) -> dict[str, PyTree]:
+        """The state's trees before the first step: zeros, but for the `initial` values."""
+
+        def arrays(path: Path, w: Array) -> dict[str, Array]:
+            dtype, shape = _trees.dtype_of(w), getattr(w, "shape", ())
+            if dtype.itemsize < 2:
+                raise TypeError(
+                    f"the weight at {_trees.name(path)} is {dtype}; sgdx trains 16 bits and wider"
+                )
+            dtypes = self.dtypes_for(dtype, shape).items()
+            zeros = {name: zeros_like(w, x, self.shape(name, shape, path)) for name, x in dtypes}
+            return assigned(self.rule, zeros, initial, path) if initial else zeros
+
+        leaves, treedef = _trees.flatten(params)
+        pairs = zip(_trees.paths(treedef), leaves, strict=True)
+        stored = [arrays(path, w) if _trees.is_trainable(w) else {} for path, w in pairs]
+        names = [*self.dtypes_for(np.dtype("float32")), *(name for x in stored for name in x)]
+        return self.under_keys(_trees.as_trees(stored, treedef, names))
+
+    def check(self, stored: Mapping[str, Array], like: Array, path: Path, is_weight: bool) -> None:
+        """Raise unless a leaf's arrays suit this layout and its weight, or else its gradient."""
+        where, found = _trees.name(path), {name: x.dtype for name, x in stored.items()}
+        is_sound = found == {CODES: np.uint16} or (
+            found.keys() == self.rule.moments.keys()
+            and all(map(_trees.is_trainable, stored.values()))
+        )
+        weights = [like.dtype] if is_weight else map(np.dtype, "fdFD")
+        allowed = (self.dtypes_for(weight, like.shape) for weight in weights)
+        if not is_sound or (self.precision != "auto" and found not in allowed):
+            held = {name: dtype.name for name, dtype in found.items()} or "nothing"
+            raise ValueError(
+                f"the state holds {held} for {where}, "
+                f"which is not state_precision={self.precision!r}. sgdx.convert_state changes a "
+                "state's precision; 8-bit codes cannot be cast or averaged"
+            )
+        for name, x in stored.items():
+            if x.shape != self.shape(name, like.shape, path):
+                raise ValueError(
+                    f"the {'weight' if is_weight else 'gradient'} at {where} has shape "
+                    f"{like.shape}, but its state has shape {x.shape}"
+                )
+            if x.dtype == jnp.float16 and not storage.is_signed(self.rule.moments[name]):
+                raise ValueError(
+                    f"the moment {name} at {where} is float16, whose range is too small for it; "
+                    "use bfloat16 or float32"
+                )
