@@ -1,6 +1,6 @@
 """SGD and its variants for JAX: right in 16-bit, fast, and compatible with optax."""
 
-from sgdx import ports, schedules, theory
+from sgdx import convert, ports, schedules, theory
 from sgdx.convert.recipes import convert_state
 from sgdx.engine.link import Link
 from sgdx.engine.optimizer import Direction, Optimizer
@@ -79,6 +79,7 @@ __all__ = [
     "by_plan",
     "chain",
     "clip_by_global_norm",
+    "convert",
     "convert_state",
     "fit",
     "from_rule",

@@ -31,8 +31,9 @@ COUNTING = Range("a whole number, at least 1", lambda x: 1 <= x < 2**31 and x ==
 
 def is_real(x: object) -> TypeGuard[ArrayLike]:
     """Whether this is a real number, or an array of them."""
-    is_number = isinstance(x, int | float | np.number | np.ndarray | jax.Array)
-    return is_number and not isinstance(x, bool) and not np.iscomplexobj(x)
+    if not isinstance(x, int | float | np.number | np.ndarray | jax.Array):
+        return False
+    return not isinstance(x, bool) and not np.iscomplexobj(x)
 
 
 def check_numbers(allowed: Range, **values: object) -> None:

@@ -30,23 +30,25 @@ gc.set_threshold(100_000)
 _FUTURE = ("jax_custom_jvp3", "jax_custom_vjp3", "jax_remat3", "jax_scan3")
 
 # The studies and the theory rest on stable parts of JAX, so one release is enough for them.
-_NOT_SAMPLED = ("tests/theory/", "tests/test_stud", "tests/test_benchmark", "tests/test_data")
+_NOT_SAMPLED = (
+    "tests/theory/",
+    "tests/test_optax_suite",
+    "tests/test_stud",
+    "tests/test_benchmark",
+    "tests/test_data",
+)
 # Left out unless `-m slow` asks for them: whole programs, and the longest tables of cases.
 _SLOW = (
     "tests/test_benchmark",
     "tests/test_doc",
     "tests/test_stud",
-    "tests/theory/test_stability",
     "tests/test_convert.py::test_a_whole_recipe",
     "tests/test_devices.py::test_a_sharded_step",
-    "tests/test_fit_models",
-    "tests/test_matrix",
     "tests/test_optax_port.py::test_a_script",
     "tests/test_precision.py::test_small_steps",
     "tests/test_properties",
     "tests/test_rows.py::test_touched_rows",
     "tests/test_state_tools.py::test_orbax",
-    "tests/test_sweep",
     "tests/test_format_1.py::test_every_rule_and_port",
     "tests/test_links.py::test_any_nesting",
     "tests/test_memory.py::test_steps_are_in_place",

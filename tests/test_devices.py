@@ -158,3 +158,15 @@ def test_lowers_for_gpu_and_tpu(rule, precision):
     exported = jax.export.export(step, platforms=["cuda", "tpu"])(*arguments)
     # On a GPU, each turn of a loop would be a launch.
     assert not re.search("custom_call|stablehlo.while", exported.mlir_module())
+
+
+@pytest.mark.parametrize("with_weights", [True, False])
+def test_each_replica_may_clip_its_own_gradient(with_weights):
+    clip = sgdx.ports.optax.clip_by_global_norm(1.0)
+
+    @jax.jit
+    @jax.shard_map(mesh=cpu_mesh((2,), ("x",)), in_specs=(P("x"), P()), out_specs=P())
+    def mean_of_clipped(g, w):
+        return jax.lax.pmean(clip.update(g, None, w if with_weights else None)[0], "x")
+
+    assert mean_of_clipped(jnp.array([4.0, 0.5]), jnp.zeros(1)) == 0.75

@@ -37,7 +37,34 @@ def optimizer(case):
     return operator.attrgetter(case["optimizer"])(sgdx)(*case["args"], **case["keywords"])
 
 
-@pytest.mark.parametrize("name", CASES)
+PORTED = [name for name in CASES if "optax" in name]
+
+
+def assert_is_template(opt, params, saved):
+    template = format_1.template(opt, params)
+    parts = [saved[field] for field in template._fields[:4]] + [*saved.get("plateau", {}).values()]
+    chex.assert_trees_all_equal_shapes_and_dtypes(*map(jax.tree.leaves, (template, parts)))
+
+
+def assert_carries_on(opt, state, case):
+    grads = {"wide": GRADS[5:], "narrow": None, "n": None}
+    found = run(opt, arrays(case["params"]), grads, state, via_update(opt))[1]
+    assert_allclose(found["wide"], arrays(case["five_steps_on"]), rtol=2e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", PORTED)
+def test_the_optax_ports_states_open_as_optaxs_own(name):
+    case = CASES[name]
+    opt, params, saved = optimizer(case), arrays(case["params"]), arrays(case["state"])
+    state = sgdx.convert_state(saved, opt, params)
+    chex.assert_trees_all_equal_shapes_and_dtypes(state, opt.init(params))
+    assert all(count == 5 for _, count in optax.tree.get_all_with_path(state, "count"))
+    if "state_precision" not in case["keywords"]:
+        assert_carries_on(opt, state, case)
+    assert_is_template(opt, params, saved)
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name not in PORTED])
 def test_every_rule_and_port_opens_whole_and_carries_on(name):
     case = CASES[name]
     opt, params, saved = optimizer(case), arrays(case["params"]), arrays(case["state"])
@@ -53,20 +80,8 @@ def test_every_rule_and_port_opens_whole_and_carries_on(name):
     for found, wanted in zip(*map(jax.tree.leaves, (opt.moments(state), exact)), strict=True):
         assert np.linalg.norm(found - wanted) <= error * np.linalg.norm(wanted)
     if "state_precision" not in case["keywords"]:
-        grads = {"wide": GRADS[5:], "narrow": None, "n": None}
-        found = run(opt, params, grads, state, via_update(opt))[1]
-        assert_allclose(found["wide"], arrays(case["five_steps_on"]), rtol=2e-5, atol=1e-6)
-    template = format_1.template(opt, params)
-    chex.assert_trees_all_equal_shapes_and_dtypes(
-        *map(
-            jax.tree.leaves,
-            (
-                template,
-                [saved[field] for field in template._fields[:4]]
-                + list(saved.get("plateau", {}).values()),
-            ),
-        )
-    )
+        assert_carries_on(opt, state, case)
+    assert_is_template(opt, params, saved)
 
 
 @pytest.mark.parametrize("precision", ["auto", "32bit", "16bit", "8bit"])

@@ -11,6 +11,7 @@ Orbax checkpoints, `states` and `fit`, and `records.pickle`, which has a dict fo
 """
 
 import functools
+import io
 import pickle
 import tarfile
 from pathlib import Path
@@ -25,6 +26,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import sgdx
 from sgdx import ports
+from sgdx.convert import format_2
 from tests.common import run, wide
 from tests.format_2_cases import CASES, random_tree, readings, step, train
 
@@ -52,7 +54,8 @@ def by_name(name, state):
 def test_a_state_after_five_steps_fits_todays_template(name):
     opt = OPTIMIZERS[name]
     wanted = run(opt, WEIGHTS, GRADS)[0]
-    template = by_name(name, wanted)
+    earlier = format_2.template(opt, WEIGHTS)
+    template = by_name(name, earlier)
     with np.load(SAVED) as file:
         saved = {key: file[key] for key in file if key.startswith(f"{name}:")}
     assert saved.keys() == template.keys()
@@ -61,7 +64,8 @@ def test_a_state_after_five_steps_fits_todays_template(name):
         saved[k].view(x.dtype) if saved[k].dtype.kind == "V" else saved[k]
         for k, x in template.items()
     ]
-    state = jax.tree.structure(wanted).unflatten(leaves)
+    state = jax.tree.structure(earlier).unflatten(leaves)
+    state = sgdx.convert_state(state, opt, WEIGHTS) if name == "optax" else state
     chex.assert_trees_all_equal_shapes_and_dtypes(state, wanted)
     if name == "8bit":
         state, wanted = opt.moments(state), opt.moments(wanted)
@@ -93,9 +97,16 @@ def records(folder):
     return pickle.loads((folder / "records.pickle").read_bytes())
 
 
+def is_ported(name):
+    """Whether the case uses the optax port, whose states are now laid out as optax's."""
+    return name.startswith(("optax-", "contrib-"))
+
+
 def template(name):
-    """Today's state for a case, with zeros for its arrays."""
-    shapes = jax.eval_shape(CASES[name]().init, random_tree(0))
+    """A state for a case, with zeros for its arrays: today's, or for the optax port 0.2's."""
+    opt = CASES[name]()
+    init = functools.partial(format_2.template, opt) if is_ported(name) else opt.init
+    shapes = jax.eval_shape(init, random_tree(0))
     return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
 
 
@@ -133,12 +144,21 @@ def assert_steps_as_saved(name, opt, state, record):
     state, found = jax.jit(functools.partial(step, name, opt))(record["grads"], state, params)
     for key, w in params.items():
         # The step is taken with the moments as they have just been rounded.
-        is_narrow = key == "narrow" or "16bit" in name or "mu_dtype" in name
+        is_narrow = key == "narrow" or any(x in name for x in ("16bit", "mu_dtype", "optax-recipe"))
         share = 0.3 if "8bit" in name else 0.02 if is_narrow else 2e-4
         size = abs(wide(record["next_params"][key]) - wide(w)).max()
         assert_near(found[key], record["next_params"][key], lambda _, e=share * size: e)
     share = 0.3 if "8bit" in name else 2e-4
-    assert_near(state, record["next_state"], lambda y: share * abs(wide(y)).max())
+    wanted = record["next_state"]
+    if is_ported(name):
+        wanted = sgdx.convert_state(
+            jax.tree.structure(template(name)).unflatten(wanted), opt, params
+        )
+        # A counter that 0.2 did not have starts from 0, and its 16-bit moments may be wide now.
+        if optax.tree.get(state, "roundings") is not None:
+            wanted = optax.tree.set(wanted, roundings=optax.tree.get(state, "roundings"))
+        share = max(share, 0.02)
+    assert_near(state, wanted, lambda y: share * abs(wide(y)).max())
 
 
 @EACH_CASE
@@ -146,20 +166,25 @@ def test_a_pickled_state_loads_whole_and_takes_the_same_next_step(name, records)
     opt, record = CASES[name](), records[name]
     state = pickle.loads(record["pickle"])
     assert_whole(state, template(name), record)
-    found = jax.jit(functools.partial(readings, opt))(state, record["params"])
-    assert_near(found, record["readings"], lambda y: 1e-5 * abs(wide(y)).max())
+    if is_ported(name):
+        state = sgdx.convert_state(state, opt, record["params"])
+        chex.assert_trees_all_equal_shapes_and_dtypes(
+            state, jax.eval_shape(opt.init, record["params"])
+        )
+    else:
+        found = jax.jit(functools.partial(readings, opt))(state, record["params"])
+        assert_near(found, record["readings"], lambda y: 1e-5 * abs(wide(y)).max())
     assert_steps_as_saved(name, opt, state, record)
 
 
-@EACH_CASE
-def test_a_pickled_optimizer_takes_the_same_next_step(name, records):
-    record = records[name]
-    if "optimizer" not in record:
-        pytest.skip("it holds a closure of optax's, so 0.2 could not pickle it")
-    opt = pickle.loads(record["optimizer"])
-    # An equal optimizer has been tested above, and would only be compiled again.
-    if opt != CASES[name]() or name in QUICK:
-        assert_steps_as_saved(name, opt, pickle.loads(record["pickle"]), record)
+def test_a_pickled_optimizer_does_not_stop_a_state_from_loading(records):
+    for name in CASES:
+        file = io.BytesIO(
+            records[name].get("optimizer", pickle.dumps(None)) + records[name]["pickle"]
+        )
+        _, state = (format_2.Unpickler(file).load() for _ in range(2))
+        for found, saved in zip(jax.tree.leaves(state), records[name]["state"], strict=True):
+            assert_array_equal(wide(found), wide(saved))
 
 
 @QUIET
@@ -177,6 +202,16 @@ def test_flax_and_orbax_restore_the_same_states(library, folder, records):
         states = {name: from_bytes(like, records[name]["flax"]) for name, like in templates.items()}
     for name, like in templates.items():
         assert_whole(states[name], like, records[name])
+    if library == "orbax":
+        bare = from_orbax(folder / "states", None)
+    else:
+        restore = pytest.importorskip("flax.serialization").msgpack_restore
+        bare = {name: restore(records[name]["flax"]) for name in templates}
+    for name in filter(is_ported, templates):
+        convert = functools.partial(
+            sgdx.convert_state, optimizer=CASES[name](), params=records[name]["params"]
+        )
+        chex.assert_trees_all_equal(convert(bare[name]), convert(states[name]))
 
 
 @QUIET

@@ -148,3 +148,8 @@ def test_a_gradient_too_large_to_square_is_clipped_and_not_skipped(shape):
     state, w = opt.step(jnp.full(shape, 1e30), opt.init(w), w)
     assert np.linalg.norm(w) == pytest.approx(1, rel=1e-5)
     assert optax.tree.get(state, "grad_norm") == pytest.approx(1e30 * w.size**0.5, rel=1e-5)
+
+
+def test_a_later_clip_cannot_hide_an_infinite_velocity():
+    opt = sgdx.chain(sgdx.momentum(0.1), optax.clip(1.0))
+    assert jnp.isnan(opt.step(jnp.inf, opt.init(0.0), 0.0)[1])

@@ -3,7 +3,9 @@
 import sys
 
 import sgdx.state
-from sgdx.convert import format_1
+from sgdx.convert import format_1, format_2
+
+__all__ = ["format_1", "format_2"]
 
 # The name under which 0.2 documented this module.
 sys.modules["sgdx.state.format_1"] = vars(sgdx.state)["format_1"] = format_1

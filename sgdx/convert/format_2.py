@@ -1,6 +1,8 @@
-"""The optax port's states in sgdx 0.2, which kept one `State` for each optimizer."""
+"""Reading what sgdx 0.2 saved. Its optax port kept one `State` for each optimizer."""
 
 import dataclasses
+import pickle
+import re
 from collections.abc import Sequence
 
 import jax.numpy as jnp
@@ -16,7 +18,24 @@ from sgdx.links.optax_state import OptaxDirection, OptaxOptimizer
 from sgdx.rules import arithmetic, variants
 from sgdx.state.layout import Layout
 
-__all__ = ["template"]
+__all__ = ["Unpickler", "template"]
+
+
+class Unpickler(pickle.Unpickler):
+    """`Unpickler(file).load()` reads a pickle of sgdx 0.2 that holds an optimizer beside its state.
+
+    States come back whole. An optimizer comes back as a placeholder, and must be built again.
+    """
+
+    def find_class(self, module: str, name: str) -> object:
+        is_engine = re.match(r"sgdx\.(_trees|engine|links|ports|rules)\b", module)
+        is_state = name.endswith("State") or name == "Counted"
+        return _Placeholder if is_engine and not is_state else super().find_class(module, name)
+
+
+class _Placeholder:
+    def __init__(self, *arguments: object) -> None:
+        pass
 
 
 def template(optimizer: Transformation, params: PyTree) -> PyTree:

@@ -33,17 +33,18 @@ class Transformation(Protocol):
     def update(self) -> Callable[..., tuple[PyTree, PyTree]]: ...
 
 
-# The transformations that have a stage, known by the code of their `update`. Each is listed with
-# an example of its arguments, which its closure holds under the same names.
-_SIMPLE: dict[object, tuple[type[Link], list[str]]] = {
+# The transformations that have a stage, each with an example of its arguments. One is known by the
+# code of its `update`, whose closure holds the arguments under the same names.
+_EXAMPLES: list[tuple[Callable[..., Transformation], dict[str, object], type[Link]]] = [
+    (lenient.identity, {}, simple.Identity),
+    (lenient.set_to_zero, {}, simple.Frozen),
+    (lenient.scale, {"step_size": 1.0}, simple.Scale),
+    (lenient.scale_by_schedule, {"step_size_fn": abs}, simple.Scale),
+    (lenient.add_decayed_weights, {"weight_decay": 1.0}, simple.AddDecayedWeights),
+]
+_SIMPLE = {
     factory(**example).update.__code__: (kind, [*example])
-    for factory, example, kind in [
-        (lenient.identity, {}, simple.Identity),
-        (lenient.set_to_zero, {}, simple.Frozen),
-        (lenient.scale, {"step_size": 1.0}, simple.Scale),
-        (lenient.scale_by_schedule, {"step_size_fn": abs}, simple.Scale),
-        (lenient.add_decayed_weights, {"weight_decay": 1.0}, simple.AddDecayedWeights),
-    ]
+    for factory, example, kind in _EXAMPLES
     if not is_dropped(factory)
 }
 
