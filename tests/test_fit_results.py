@@ -7,6 +7,7 @@ import optax
 import pytest
 
 import sgdx
+import sgdx.ports.optax
 from tests.test_fit import DATA, W, X, Y, dropped_squares, squares
 from tests.test_fit_stream import BATCHES, Loader
 
@@ -83,6 +84,86 @@ def test_waiting_gradients_make_a_last_step(make, expected, library):
     result = sgdx.fit(slope, 0.0, iter(SLOPES), make(library), steps=3, validation=SLOPES[0])
     assert result.params == pytest.approx(expected, 1e-5)
     assert result.history["val_loss"][-1] == pytest.approx(-expected, 1e-5)
+
+
+PORT = sgdx.ports.optax
+LIBRARIES = [sgdx, pytest.param(PORT, marks=slow), pytest.param(optax, marks=slow)]
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+@pytest.mark.parametrize(("takes_mean", "expected"), [(True, 3.5), (False, 8.5)])
+def test_an_earlier_link_adds_nothing_to_that_step(library, takes_mean, expected):
+    accumulator = library.MultiSteps(SGD, 4, use_grad_mean=takes_mean)
+    optimizer = library.chain(optax.add_decayed_weights(0.5), accumulator)
+    result = sgdx.fit(slope, 1.0, iter(SLOPES), optimizer, steps=3)
+    assert result.params == pytest.approx(expected, 1e-5)
+
+
+def test_apply_every_steps_on_waiting_gradients():
+    optimizer = optax.chain(optax.sgd(1.0, 0.5), optax.apply_every(4))
+    assert sgdx.fit(slope, 0.0, iter(SLOPES), optimizer, steps=3).params == 1 + 2.5 + 7.25
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_nested_accumulators_step_on_all_that_waits(library):
+    optimizer = library.MultiSteps(library.MultiSteps(SGD, 3), 2)
+    result, found = 0.0, []
+    for x in np.float32([[2], [4], [9], [1], [1], [1], [5]]):
+        result = sgdx.fit(slope, result, iter([x]), optimizer, steps=1)
+        found.append(result.params)
+    np.testing.assert_allclose(found, [2, 3, 6, 4, 3, 3, 3 + 5], rtol=1e-6)
+
+
+def root(w, x):
+    """At w = 0 and x = 0 it is finite, and its gradient is not."""
+    return jnp.sqrt(w + jnp.sum(x))
+
+
+ROOTS, FIVE_STEPS = np.float32([[0.25], [0], [1], [1]]), sgdx.MultiSteps(SGD, 5)
+
+
+def test_a_pending_step_that_breaks_the_weights_is_a_divergence():
+    with pytest.raises(sgdx.DivergenceError, match="at step 4") as caught:
+        sgdx.fit(root, 0.0, iter(ROOTS), FIVE_STEPS, steps=4, record_every=1)
+    recovered = caught.value.recover()
+    assert (recovered.params, recovered.checkpoint.step, recovered.state.mini_step) == (0, 3, 0)
+
+    seen = []
+    with pytest.raises(sgdx.DivergenceError, match="at step 2") as caught:
+        sgdx.fit(root, 0.0, iter(ROOTS), FIVE_STEPS, steps=4, record_every=1, callback=seen.append)
+    assert [result.params for result in seen] == [caught.value.recover().params] == [-1]
+
+
+def test_a_sweep_marks_a_pending_step_that_breaks_the_weights():
+    def make(rate):
+        return sgdx.MultiSteps(optax.sgd(rate), 4)
+
+    runs = sgdx.sweep(lambda w, _: 1e30 * w, 0.0, None, make, {"rate": [1.0, 1e30]}, steps=3)
+    assert runs.diverged_at.tolist() == [0, 3]
+
+
+@pytest.mark.parametrize("kind", ["arrays", "iterator", pytest.param("sweep", marks=slow)])
+def test_a_record_of_skipped_batches_is_no_divergence(kind):
+    def loss(w, x):
+        return slope(w, x), {"error": jnp.mean(x)}
+
+    data, optimizer = np.float32([[1], [np.nan], [1]]), sgdx.apply_if_finite(SGD, 5)
+    options = {"steps": 3, "record_every": 1, "monitor": "error"}
+    if kind == "iterator":
+        result = sgdx.fit(loss, 0.0, iter(data), optimizer, **options)
+    elif kind == "arrays":
+        result = sgdx.fit(loss, 0.0, data, optimizer, batch_size=1, key=0, **options)
+    else:
+        result = sgdx.sweep(loss, 0.0, data, lambda: optimizer, batch_size=1, key=[0, 1], **options)
+        assert not result.diverged_at.any()
+    assert np.all(result.params == 2)
+    assert np.all(np.isnan(result.history["error"]).sum(axis=-1) == 1)
+
+
+def test_the_port_records_a_rate_only_if_it_is_injected():
+    plain, injected = PORT.sgd(0.5), PORT.inject_hyperparams(PORT.sgd)(lambda step: 0.5)
+    assert "learning_rate" not in sgdx.fit(slope, 0.0, SLOPES, plain).history
+    assert sgdx.fit(slope, 0.0, SLOPES, injected).history["learning_rate"] == [0.5]
 
 
 @pytest.mark.parametrize("library", [sgdx, pytest.param(optax, marks=slow)])

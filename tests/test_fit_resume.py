@@ -116,6 +116,17 @@ def test_a_run_that_carries_on_from_its_best_has_that_to_beat():
     assert (first.params, rest.params, list(rest.history["step"])) == (3, 3, [4, 5, 6])
 
 
+def test_a_run_that_is_out_of_patience_goes_on_only_from_step_zero():
+    seen = []
+    whole = sgdx.fit(climb, 0.0, None, COUNTER, epochs=100, callback=seen.append, **PEAK)
+    last = seen[-1].checkpoint
+    ended = sgdx.fit(climb, last, None, COUNTER, epochs=100, **PEAK)
+    assert ended.params == 3
+    assert_same(ended.history, {name: column[:0] for name, column in whole.history.items()})
+    afresh = sgdx.fit(climb, last._replace(step=0), None, COUNTER, epochs=100, **PEAK)
+    assert (afresh.params, list(afresh.history["step"])) == (7, [1, 2, 3, 4])
+
+
 def test_the_best_is_measured_again_when_the_monitor_changes():
     seen = []
     sgdx.fit(climb, 0.0, None, COUNTER, epochs=4, callback=seen.append, **PEAK)

@@ -70,6 +70,14 @@ def test_seeds_alone_with_steps_and_model_state():
     np.testing.assert_allclose(runs.params[1], alone.params, atol=1e-5)
 
 
+def test_a_grid_may_hold_infinity():
+    def clipped(limit):
+        return optax.chain(optax.clip(limit), optax.sgd(1.0))
+
+    runs = sgdx.sweep(lambda w, _: -2 * w, 0.0, None, clipped, {"limit": [0.5, np.inf]})
+    assert runs.params.tolist() == [0.5, 2]
+
+
 def test_unsigned_seeds_are_not_taken_for_one_key():
     def first_draws(key):
         runs = sgdx.sweep(squares, random_weights, DATA, optax.set_to_zero, key=key, epochs=0)

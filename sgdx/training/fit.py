@@ -5,13 +5,14 @@ from collections.abc import Callable
 import jax
 
 from sgdx._trees import PyTree
+from sgdx.links.foreign import Transformation
 from sgdx.training.arguments import check_count, check_length, is_stream, to_devices
 from sgdx.training.arrays import ArraySource
 from sgdx.training.batches import Batches, Sampling
 from sgdx.training.loss import Loss, Metrics
 from sgdx.training.results import Checkpoint, FitResult, unpack
 from sgdx.training.run import Mode, Run
-from sgdx.training.stepping import OptimizerLike, check_optimizer
+from sgdx.training.stepping import check_optimizer
 from sgdx.training.stream import StreamSource
 from sgdx.training.supervisor import Supervisor
 from sgdx.training.trainer import GivenOptimizer, prepare
@@ -21,7 +22,7 @@ def fit(
     loss: Loss,
     params: PyTree,
     data: PyTree,
-    optimizer: OptimizerLike,
+    optimizer: Transformation,
     *,
     batch_size: int | None = None,
     epochs: int | None = None,

@@ -14,7 +14,7 @@ from sgdx._trees import PyTree, promoted
 from sgdx._trees import is_trainable as is_float
 from sgdx.links.averaging import AverageState
 from sgdx.state.format import State
-from sgdx.training.accumulated import after_pending_step
+from sgdx.training.accumulated import accumulates, after_pending_step
 from sgdx.training.convolutions import with_channels_last
 from sgdx.training.model import Model
 from sgdx.training.skipping import statistics_if
@@ -36,7 +36,7 @@ class SampleBatches(NamedTuple):
 
 def needs_batches(carry: Carry) -> bool:
     """Whether `eval_model` has a use for training batches."""
-    return _has_stale_statistics(carry) or bool(find(carry.state, optax.MultiStepsState))
+    return _has_stale_statistics(carry) or accumulates(carry.state)
 
 
 def eval_model(trainer: Trainer, carry: Carry, batches: SampleBatches | None) -> Model:
@@ -49,7 +49,7 @@ def eval_model(trainer: Trainer, carry: Carry, batches: SampleBatches | None) ->
         moved = model._replace(weights=weights)
         return trainer.functions.train(moved, batches.take(0), trainer.key)[0]
 
-    if find(carry.state, optax.MultiStepsState):
+    if accumulates(carry.state):
         extras = {"value": loss(model.weights), "value_fn": loss, "metric": jnp.array(jnp.nan)}
         weights = after_pending_step(optimizer, carry.state, model.weights, **extras)
     else:

@@ -69,7 +69,7 @@ class FitResult:
 
     Attributes:
         params: the trained parameters, to predict with (`optimizer.eval_params` has been applied).
-            They include a step on any gradients that a `MultiSteps` has not yet applied.
+            They include a step on any gradients that wait in `MultiSteps` or `apply_every`.
         history: NumPy arrays with an entry for each record: `"step"` (updates so far), `"loss"`
             and the loss's extra outputs (means since the last record), `"learning_rate"` if the
             state has one, `"val_loss"` with validation data, and the metrics.

@@ -73,13 +73,23 @@ class Run:
             if should_stop(report):
                 break
         # No loss is computed after the last update, so only the model can show that it went wrong.
-        self._mark_diverged(self.is_broken(), self.now.position.step)
+        self._mark_diverged(self.is_broken(self.now.carry.model), self.now.position.step)
 
-    def is_broken(self) -> np.ndarray:
+    def eval_model(self, at: Snapshot) -> Model:
+        """The model to predict with."""
+        return at.eval_model or self.source.eval_model(at)
+
+    def checked_eval_model(self, at: Snapshot) -> Model:
+        """As `eval_model`. If that is broken, as by a pending step, the run has diverged there."""
+        model = self.eval_model(at)
+        self._mark_diverged(self.is_broken(model), at.position.step)
+        return model
+
+    def is_broken(self, model: Model) -> np.ndarray:
         """For each run, whether more of the model's numbers are not finite than at the start."""
         # They are counted because a model may hold infinities on purpose, as in an attention mask.
         now, start = self.now.carry, self.start.carry
-        count = np.asarray(_count_not_finite(now.model, now.metric.ndim))
+        count = np.asarray(_count_not_finite(model, now.metric.ndim))
         if not count.any():
             return count > 0
         return count > np.asarray(_count_not_finite(start.model, start.metric.ndim))

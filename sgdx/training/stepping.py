@@ -1,8 +1,8 @@
 """What training needs from an optimizer: a step, the weights to evaluate, and its rate."""
 
 import inspect
-from collections.abc import Callable, Hashable, Iterable
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,29 +10,20 @@ import optax
 from jax import Array
 
 from sgdx._trees import PyTree
-from sgdx.links.foreign import as_link
+from sgdx.links.foreign import Transformation, as_link
 from sgdx.state.format import PlateauState
 from sgdx.training.model import ARGUMENT_ORDER
 
 T = TypeVar("T")
+OptimizerLike = Transformation  # the name that `sgdx.theory` imports
 
 
-class OptimizerLike(Hashable, Protocol):
-    """optax's interface. sgdx's `step` and `eval_params` are used where they exist."""
-
-    @property
-    def init(self) -> Callable[..., PyTree]: ...
-
-    @property
-    def update(self) -> Callable[..., Any]: ...
-
-
-def check_optimizer(optimizer: object, by_rows: bool = False) -> None:
-    if not all(callable(getattr(optimizer, name, None)) for name in ("init", "update")):
-        raise TypeError(
-            f"optimizer must have init and update, as sgdx.adam(1e-3) has; got {optimizer!r:.80}. "
-            f"The {ARGUMENT_ORDER}"
-        )
+def check_optimizer(optimizer: Transformation, by_rows: bool = False) -> None:
+    try:
+        as_link(optimizer)
+    except TypeError as error:
+        error.add_note(f"That was passed as the optimizer. The {ARGUMENT_ORDER}")
+        raise
     if by_rows and not hasattr(optimizer, "step"):
         raise TypeError(
             "tables= needs an optimizer with step(..., rows=): one of sgdx's, or an sgdx.chain"
@@ -46,7 +37,8 @@ def check_state(state: PyTree, fresh: PyTree) -> None:
     if given != expected:
         raise ValueError(
             "the state does not fit this optimizer and the floating-point leaves of params: "
-            f"it is {given!s:.1000}, and they need {expected!s:.1000}"
+            f"it is {given!s:.1000}, and they need {expected!s:.1000}. sgdx.convert_state takes "
+            "over a state from another optimizer or an earlier release"
         )
 
 
@@ -56,7 +48,7 @@ def find(state: PyTree, kind: type[T] | tuple[type[T], ...]) -> list[T]:
     return [node for node in nodes if isinstance(node, kind)]
 
 
-def replace_each(state: PyTree, kind: type[T], new: Iterable[T]) -> PyTree:
+def replace_each(state: PyTree, kind: type[T] | tuple[type[T], ...], new: Iterable[T]) -> PyTree:
     """`state`, with `new` in place of the states that `find` gives."""
     new = iter(new)
     return jax.tree.map(
@@ -67,7 +59,7 @@ def replace_each(state: PyTree, kind: type[T], new: Iterable[T]) -> PyTree:
 
 
 def take_step(
-    optimizer: OptimizerLike, grads: PyTree, state: PyTree, weights: PyTree, **extras: object
+    optimizer: Transformation, grads: PyTree, state: PyTree, weights: PyTree, **extras: object
 ) -> tuple[PyTree, PyTree]:
     """The state and the weights after one update. The optimizer gets the extras that it accepts."""
     if find(state, optax.contrib.ReduceLROnPlateauState):
@@ -81,7 +73,7 @@ def take_step(
     return state, optax.apply_updates(weights, updates)
 
 
-def eval_params(optimizer: OptimizerLike, state: PyTree, weights: PyTree) -> PyTree:
+def eval_params(optimizer: Transformation, state: PyTree, weights: PyTree) -> PyTree:
     """The weights to predict with. Raises if an optax wrapper hides them."""
     if hasattr(optimizer, "eval_params"):
         return optimizer.eval_params(state, weights)

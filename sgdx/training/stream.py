@@ -204,7 +204,7 @@ def _ran_out(steps: int) -> None:
     warnings.warn(
         f"data ran out after {steps} steps, so fit stopped there; pass a loader that can start "
         "again, or an endless iterator",
-        stacklevel=6,  # the line that called fit
+        stacklevel=7,  # the line that called fit
     )
 
 

@@ -7,9 +7,9 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
+from sgdx.training.accumulated import emptied
 from sgdx.training.arguments import to_devices
 from sgdx.training.arrays import ArraySource
-from sgdx.training.model import Model
 from sgdx.training.records import History, Report, Snapshot
 from sgdx.training.results import Checkpoint, DivergenceError, FitResult, pack_best
 from sgdx.training.run import Run, progress_bar
@@ -39,21 +39,29 @@ class Supervisor:
     ) -> None:
         self.run, self.progress, self.callback, self.patience = run, progress, callback, patience
         self.best: Snapshot | None = None
+        self.failures, self.backup = 0, run.start
         if patience is not None and run.start.position.step:
             best = best or run.now
             carry, eval_model = own_copy(to_devices((best.carry, best.eval_model)))
             self.best = best._replace(carry=carry, eval_model=eval_model)
-        self.failures, self.backup = failures, run.start
+            self.failures = failures
         self._best_score: float | None = None  # measured at the first record; lower is better
 
     def train(self, epochs: int | None, steps: int | None) -> FitResult:
-        run, each_record = self.run, self.patience is not None or self.callback is not None
-        if not self._is_out_of_patience():
-            with progress_bar(None, self.progress) as bar:
-                run.train(epochs, steps, bar, self._should_stop, each_record)
+        if self._is_out_of_patience():
+            epochs, steps = None, 0
+        self._run(epochs, steps)
+        run, end = self.run, self.best or self.run.now
+        if not run.diverged_at:
+            end = end._replace(eval_model=run.checked_eval_model(end))
         if run.diverged_at:
             raise self._divergence(int(run.diverged_at))
-        return self._result(self.best or run.now, run.history.read())
+        return self._result(end, run.history.read())
+
+    def _run(self, epochs: int | None, steps: int | None) -> None:
+        each_record = self.patience is not None or self.callback is not None
+        with progress_bar(None, self.progress) as bar:
+            self.run.train(epochs, steps, bar, self._should_stop, each_record)
 
     def _should_stop(self, report: Report) -> bool:
         """Update the backup and the best record, and call the callback."""
@@ -62,11 +70,14 @@ class Supervisor:
         score = self._score(report.rows[self.run.source.trainer.monitor][-1])
         improved = self.patience is not None and score < self._best_score
         if improved or self.callback is not None or self._backup_is_due(report):
-            if self.run.is_broken():
+            if self.run.is_broken(report.now.carry.model):
                 return True
-            self.backup = report.now._replace(carry=own_copy(report.now.carry))
+            copy = report.now._replace(carry=own_copy(report.now.carry))
             if self.callback is not None:
-                self.backup = self.backup._replace(eval_model=self._eval_model(self.backup))
+                copy = copy._replace(eval_model=self.run.checked_eval_model(copy))
+                if self.run.diverged_at:
+                    return True
+            self.backup = copy
         self.failures += 1
         if improved:
             self.best, self._best_score, self.failures = self.backup, score, 0
@@ -83,15 +94,12 @@ class Supervisor:
         if self.best is None:
             return math.inf
         source, saved = self.run.source, self.best.carry.pending_metric
-        model = self._eval_model(self.best._replace(recent=now.recent))
+        model = self.run.eval_model(self.best._replace(recent=now.recent))
         value = float(source.measure(model, self.best).get(source.trainer.monitor, math.nan))
         # This compiled program may round otherwise than the one that saved it, and break a tie.
         value = saved if math.isclose(value, saved, rel_tol=1e-5) else value
         self.best = self.best._replace(eval_model=model) if math.isfinite(value) else None
         return math.inf if self.best is None else self._score(value)
-
-    def _eval_model(self, at: Snapshot) -> Model:
-        return at.eval_model or self.run.source.eval_model(at)
 
     def _backup_is_due(self, report: Report) -> bool:
         step = report.now.position.step
@@ -115,7 +123,7 @@ class Supervisor:
     def _result(
         self, at: Snapshot, history: History, packed_best: dict[str, object] | None = None
     ) -> FitResult:
-        join, model = self.run.source.trainer.functions.skeleton.join, self._eval_model(at)
+        join, model = self.run.source.trainer.functions.skeleton.join, self.run.eval_model(at)
         carry, (epoch, offset, step) = at.carry, at.position
         metric, model_state = packed_best or carry.pending_metric, carry.model.model_state
         saved = Checkpoint(join(carry.model), carry.state, epoch, metric, step, offset, model_state)
@@ -140,7 +148,7 @@ class Supervisor:
         error.step, error.history = step, before
         error.recover = functools.partial(self._recover, step)
         if self.best is not None:
-            error.recover = functools.partial(self._result, self.best, before)
+            error.recover = functools.partial(self._finite_result, self.best, before)
         return error
 
     def _recover(self, bad_step: int) -> FitResult:
@@ -153,7 +161,16 @@ class Supervisor:
             steps = last - start.position.step
         again = Run(run.source, start, run.mode)
         again.history.extend(run.history.read(start.position.step))
-        try:
-            return Supervisor(again, self.progress).train(None, steps)
-        except DivergenceError as sooner:  # an accelerator need not repeat its arithmetic exactly
-            return sooner.recover()
+        replay = Supervisor(again, self.progress)
+        replay._run(None, steps)
+        if again.diverged_at:  # an accelerator need not repeat its arithmetic exactly
+            return replay._recover(int(again.diverged_at))
+        return replay._finite_result(again.now, again.history.read())
+
+    def _finite_result(self, at: Snapshot, history: History) -> FitResult:
+        """The result at that point. Waiting gradients are dropped if their step is not finite."""
+        model = self.run.eval_model(at)
+        if self.run.is_broken(model):
+            carry = at.carry._replace(state=emptied(at.carry.state))
+            return self._result(at._replace(carry=carry, eval_model=None), history)
+        return self._result(at._replace(eval_model=model), history)

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from sgdx._trees import PyTree
+from sgdx.links.foreign import Transformation
 from sgdx.training.arguments import as_keys, check_length, is_stream, require_key, to_devices
 from sgdx.training.arrays import ArraySource
 from sgdx.training.batches import Batches, Sampling
@@ -19,7 +20,7 @@ from sgdx.training.model import Model, split
 from sgdx.training.records import History, Position, Snapshot
 from sgdx.training.run import Mode, Run, progress_bar
 from sgdx.training.stacking import stack_trees
-from sgdx.training.stepping import OptimizerLike, check_optimizer
+from sgdx.training.stepping import check_optimizer
 from sgdx.training.trainer import Carry, Trainer, prepare
 
 # On a CPU, vmap is faster while a step is mostly overhead, and breaks even at about this size.
@@ -56,7 +57,7 @@ def sweep(
     loss: Loss,
     params: PyTree,
     data: PyTree,
-    optimizer: Callable[..., OptimizerLike],
+    optimizer: Callable[..., Transformation],
     grid: Mapping[str, ArrayLike] | None = None,
     *,
     batch_size: int | None = None,
@@ -149,7 +150,7 @@ def _keys(key: object) -> jax.Array:
 
 
 def _combinations(
-    optimizer: Callable[..., OptimizerLike], grid: Mapping[str, ArrayLike], by_rows: bool
+    optimizer: Callable[..., Transformation], grid: Mapping[str, ArrayLike], by_rows: bool
 ) -> tuple[tuple[int, ...], dict[str, np.ndarray]]:
     """The grid's shape, and each hyperparameter's value in every combination, or setting."""
     if not callable(optimizer):
@@ -173,7 +174,8 @@ def _combinations(
 
 def _extremes(axis: np.ndarray) -> set[float]:
     """The least, the greatest, and a fractional value: if any fails a check, one of these does."""
-    return {axis[i].item() for i in (axis.argmin(), axis.argmax(), (axis % 1).argmax())}
+    is_fractional = axis != np.floor(axis)
+    return {axis[i].item() for i in (axis.argmin(), axis.argmax(), is_fractional.argmax())}
 
 
 def _groups(
@@ -218,7 +220,8 @@ def _outcome(run: Run) -> _Outcome:
     if monitored.size and not np.isfinite(monitored[0]).any():
         run.check_validation_is_finite()
     history = {name: np.moveaxis(column, 0, -1) for name, column in history.items()}
-    return _Outcome(run.source.eval_model(run.now), run.now.carry.state, history, run.diverged_at)
+    model = run.checked_eval_model(run.now)
+    return _Outcome(model, run.now.carry.state, history, run.diverged_at)
 
 
 def _joined(outcomes: list[_Outcome], shape: tuple[int, ...], ends: np.ndarray) -> _Outcome:

@@ -18,12 +18,12 @@ from jax.typing import ArrayLike
 
 from sgdx._static import Static
 from sgdx._trees import PyTree
+from sgdx.links.foreign import Transformation
 from sgdx.rows.row_grad import row_value_and_grad
 from sgdx.training import arguments, skipping, stepping
 from sgdx.training.convolutions import with_channels_last
 from sgdx.training.loss import Auxiliary, Loss, LossAndMetrics, Metrics, Scalars, merge, wrap
 from sgdx.training.model import Model, refuse_state_in_params
-from sgdx.training.stepping import OptimizerLike
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -77,9 +77,9 @@ class Sums(NamedTuple):
 class GivenOptimizer:
     """`lambda: optimizer`, but equal for equal optimizers, so that compiled code is reused."""
 
-    optimizer: OptimizerLike
+    optimizer: Transformation
 
-    def __call__(self) -> OptimizerLike:
+    def __call__(self) -> Transformation:
         return self.optimizer
 
 
@@ -93,7 +93,7 @@ class Trainer:
     """
 
     functions: LossAndMetrics = dataclasses.field(metadata=STATIC)
-    make_optimizer: Callable[..., OptimizerLike] = dataclasses.field(metadata=STATIC)
+    make_optimizer: Callable[..., Transformation] = dataclasses.field(metadata=STATIC)
     tables: Static | None = dataclasses.field(metadata=STATIC)  # the mask for `row_grad`
     monitor: str = dataclasses.field(metadata=STATIC)
     # Whether `patience` follows a value on the training data. A mean over steps belongs to no one
@@ -103,7 +103,7 @@ class Trainer:
     hyperparameters: Mapping[str, Array | np.ndarray] = dataclasses.field(default_factory=dict)
 
     @property
-    def optimizer(self) -> OptimizerLike:
+    def optimizer(self) -> Transformation:
         return self.make_optimizer(**self.hyperparameters)
 
     @property
@@ -192,7 +192,10 @@ class Trainer:
         self.check_monitor(row)
         finite, first_bad = jnp.isfinite(row[self.monitor]), sums.first_bad
         if self.monitor != "loss":
-            first_bad = jnp.where(finite, first_bad, jnp.minimum(first_bad, offset - 1))
+            is_fine = finite
+            if self.monitor not in measured and skipping.skips_bad_batches(carry.state):
+                is_fine |= sums.shares == 0  # every batch was skipped, so there is no mean
+            first_bad = jnp.where(is_fine, first_bad, jnp.minimum(first_bad, offset - 1))
         is_new = scheduled & finite
         metric = jnp.where(is_new, row[self.monitor], carry.metric)
         return carry._replace(metric=metric, pending=is_new | carry.pending), row, first_bad
@@ -220,7 +223,7 @@ class Trainer:
 def prepare(
     loss: Loss,
     params: PyTree,
-    make_optimizer: Callable[..., OptimizerLike],
+    make_optimizer: Callable[..., Transformation],
     *,
     key: object,
     model_state: PyTree,
