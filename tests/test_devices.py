@@ -31,7 +31,9 @@ def shardings_on(kind):
 
 
 def assert_follows(state, shardings):
-    for path, x in jax.tree.leaves_with_path(state.moments):
+    for path, x in jax.tree.leaves_with_path(
+        state.moments if isinstance(state, sgdx.State) else state[0]
+    ):
         assert x.sharding.is_equivalent_to(shardings[path[-1].key], x.ndim)
 
 

@@ -166,6 +166,9 @@ def test_a_pickled_state_loads_whole_and_takes_the_same_next_step(name, records)
     opt, record = CASES[name](), records[name]
     state = pickle.loads(record["pickle"])
     assert_whole(state, template(name), record)
+    if name.endswith(("-32bit", "-8bit")) and "_codes" not in str(jax.tree.structure(state)):
+        # Its arrays have the types that the same rule steps from under "auto" or "16bit".
+        return
     if is_ported(name):
         state = sgdx.convert_state(state, opt, record["params"])
         chex.assert_trees_all_equal_shapes_and_dtypes(

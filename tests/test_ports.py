@@ -229,7 +229,7 @@ REFUSED = {
     "must be floating point": lambda: ports.optax.adam(0.1, mu_dtype=jnp.int8),
     "own format": lambda: ports.optax.adam(0.1, mu_dtype="float32", state_precision="8bit"),
     "learning_rate must be finite": lambda: ports.optax.adam(np.nan),
-    "mask must hold True or False": lambda: ports.optax.freeze({"b": 0.1}),
+    "mask must be True or False": lambda: ports.optax.freeze({"b": 0.1}).init({"b": 1.0}),
 }
 
 

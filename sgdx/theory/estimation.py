@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from sgdx._trees import PyTree
+from sgdx.links.foreign import Transformation
 from sgdx.theory.constants import Constants
 from sgdx.theory.flat_loss import FlatLoss
 from sgdx.theory.measurement import Scaled, look_ahead, measure
@@ -14,7 +15,7 @@ from sgdx.theory.response import PLAIN_SGD, measure_response
 from sgdx.theory.stability import check_representative, critical_batch_size, edge_of_stability
 from sgdx.training.arguments import as_keys, check_count, count_examples, require_key
 from sgdx.training.loss import Loss
-from sgdx.training.stepping import OptimizerLike, check_optimizer
+from sgdx.training.stepping import check_optimizer
 
 # By default every example is used until examples × parameters passes this.
 _WORK = 2**27
@@ -97,7 +98,7 @@ def estimate(
     loss: Loss,
     params: PyTree,
     data: PyTree,
-    optimizer: OptimizerLike | None = None,
+    optimizer: Transformation | None = None,
     state: PyTree = None,
     *,
     key: jax.Array | int,

@@ -14,8 +14,9 @@ import numpy as np
 import optax
 
 from sgdx._trees import PyTree
+from sgdx.links.foreign import Transformation
 from sgdx.theory.flat_loss import FlatLoss, flatten, widen
-from sgdx.training.stepping import OptimizerLike, check_state
+from sgdx.training.stepping import check_state
 
 # Three updates fit the momentum, and a fourth checks it.
 _UPDATES = 4
@@ -79,7 +80,7 @@ PLAIN_SGD = Response(np.ones((), np.float32), np.ones((), np.float32), Momentum(
 
 
 def measure_response(
-    optimizer: OptimizerLike,
+    optimizer: Transformation,
     state: PyTree,
     flat: FlatLoss,
     data: PyTree,
@@ -176,7 +177,7 @@ def _probe(
     )
 
 
-def _runner(optimizer: OptimizerLike, state: PyTree, flat: FlatLoss, loss: float) -> _Runner:
+def _runner(optimizer: Transformation, state: PyTree, flat: FlatLoss, loss: float) -> _Runner:
     """A function from rows of gradients to their first and last updates. The weights stay put."""
     if state is None:
         state = optimizer.init(flat.weights)

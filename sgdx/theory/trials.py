@@ -21,7 +21,7 @@ from sgdx.training.loss import Loss, StaticFunction
 from sgdx.training.model import split
 from sgdx.training.results import Checkpoint, DivergenceError, FitResult
 
-Factory = Callable[[SuggestedSchedule], stepping.OptimizerLike]
+Factory = Callable[[SuggestedSchedule], stepping.Transformation]
 
 # The warm-up and the cool-down as shares of the run, and the first rate as a share of the peak.
 _WARM_UP, _COOL_DOWN, _FIRST = 0.25, 0.5, 0.1
@@ -152,5 +152,5 @@ class _Adjustable:
         """Trials are scored by their training loss, so they need no other weights."""
         return weights
 
-    def _inner(self, state: _TrialState) -> stepping.OptimizerLike:
+    def _inner(self, state: _TrialState) -> stepping.Transformation:
         return self.factory(_schedule(state.peak, state.length))

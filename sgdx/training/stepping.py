@@ -15,7 +15,7 @@ from sgdx.state.format import PlateauState
 from sgdx.training.model import ARGUMENT_ORDER
 
 T = TypeVar("T")
-OptimizerLike = Transformation  # the name that `sgdx.theory` imports
+Transformation = Transformation  # the name that `sgdx.theory` imports
 
 
 def check_optimizer(optimizer: Transformation, by_rows: bool = False) -> None:
