@@ -14,14 +14,18 @@ from sgdx.engine.scalars import narrowed
 from sgdx.engine.updates import Trees, Unwritten, Updates
 from sgdx.kernel.fuse import Arrays
 from sgdx.kernel.portable import flat_index
-from sgdx.rules.rule import Squares, sum_along
+from sgdx.rules.rule import Squares, square, sum_along
 from sgdx.state.rounding import Noise
 
 
 def within_pass(x: Array) -> Array:
-    """The norm, worked out inside the pass that needs it."""
-    sums = ((sum_along(y, x.ndim - 1) if x.ndim > 1 else y).sum() for y in Squares.of(x))
-    return Squares(*sums).root(x.size)
+    """The norm, worked out inside the pass that needs it, as Adafactor's are.
+
+    They are norms of weights and of normalized steps, so it leaves out the second sum that guards
+    against overflow. That would cost Adafactor a third of its speed.
+    """
+    total = (sum_along(square(x), x.ndim - 1) if x.ndim > 1 else square(x)).sum()
+    return Squares(total, total).root(x.size)
 
 
 def add_measured(

@@ -84,7 +84,7 @@ class Updates:
     ) -> tuple[Self, dict[str, Unwritten]]:
         """Add a stage to each moving leaf. Also gives what the `stored` trees will become."""
         stage = Stage(function, scalars, self.by_leaf(stored) if stored else {}, self.when)
-        ready = self._run(leaf for leaf in self.moving if leaf.when is not self.when)
+        ready = self._with_own_condition()
         leaves = (leaf.changed(stages=(*leaf.stages, stage)) for leaf in ready.moving)
         return ready.with_leaves(leaves), self._unwritten(stage, stored or {})
 
@@ -152,19 +152,22 @@ class Updates:
         return done, unwritten["x"].tree({leaf.position: leaf for leaf in done.leaves})
 
     def norm(self) -> tuple[Self, Array]:
-        """The norm of all the updates, which is NaN exactly if one is not finite."""
+        """The norm of all the updates, which is NaN exactly if one is not finite.
+
+        Its pass stores nothing, so the stages so far still wait, and will run again.
+        """
         if self.known_norm is not None:
             return self, self.known_norm
         self._require_unsplit_weights()
-        ready = self._repeatable()
+        ready = self._with_own_condition()
         norm = passes.norm(ready.moving, self.seeds)
         ready = ready.with_leaves(leaf.changed(is_measured=True) for leaf in ready.moving)
         return dataclasses.replace(ready, known_norm=norm), norm
 
     def norms(self) -> tuple[Self, Array]:
-        """Each update's own norm, as a scalar for a stage. The stages so far will run again."""
+        """Each update's own norm, as a scalar for a stage."""
         self._require_unsplit_weights()
-        ready = self._run(leaf for leaf in self.moving if leaf.when is not self.when)
+        ready = self._with_own_condition()
         norms, zero = passes.norms(ready.moving, self.seeds), jnp.zeros(())
         return ready, self.per_leaf([norms.get(x.position, zero) for x in self.leaves] or [zero])
 
@@ -183,7 +186,12 @@ class Updates:
 
         If it does not, their state stays as it is and their updates are zero.
         """
-        ready = self._repeatable()
+        # A stage that stores something has to run whether or not the new condition holds.
+        ready = self._run(
+            leaf
+            for leaf in self.moving
+            if leaf.when is not self.when or any(stage.stored for stage in leaf.stages)
+        )
         when = condition if self.when is None else self.when & condition
         leaves = [leaf.changed(when=when) for leaf in ready.leaves]
         return dataclasses.replace(ready, leaves=leaves, when=when)
@@ -252,13 +260,9 @@ class Updates:
         positions = tuple(leaf.position for leaf in self.leaves)
         return {name: Unwritten(stage, name, self.treedef, positions) for name in names}
 
-    def _repeatable(self) -> Self:
-        """With only such stages waiting as can run twice, or under a further condition."""
-        return self._run(
-            leaf
-            for leaf in self.moving
-            if leaf.when is not self.when or any(stage.stored for stage in leaf.stages)
-        )
+    def _with_own_condition(self) -> Self:
+        """Runs the stages that wait under another link's condition, since a pass has only one."""
+        return self._run(leaf for leaf in self.moving if leaf.when is not self.when)
 
     def _run(self, leaves: Iterable[Leaf]) -> Self:
         if not (leaves := list(leaves)):
