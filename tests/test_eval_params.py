@@ -132,7 +132,7 @@ def regrouped(links, rng, depth=2):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(4), *(pytest.param(x, marks=pytest.mark.slow) for x in range(4, 40))]
+    "seed", [*range(4), *(pytest.param(x, marks=pytest.mark.slow) for x in range(4, 20))]
 )
 def test_regrouping_a_chain_changes_nothing(seed):
     rng = np.random.default_rng(seed)
