@@ -12,6 +12,7 @@ from sgdx.links.chain import chain
 from sgdx.links.clipping import clip_by_global_norm
 from sgdx.links.groups import partition
 from sgdx.links.planned import by_plan
+from sgdx.links.recording import record_norms
 from sgdx.links.rounding import round_stochastically
 from sgdx.links.skipping import apply_if_finite
 from sgdx.optimizers.directions import (
@@ -96,6 +97,7 @@ __all__ = [
     "plan",
     "ports",
     "radam",
+    "record_norms",
     "rmsprop",
     "round_stochastically",
     "row_grad",

@@ -24,15 +24,16 @@ from sgdx.engine.counting import Counted
 from sgdx.links.averaging import AverageState
 from sgdx.links.clipping import ClipState
 from sgdx.links.foreign import Transformation
+from sgdx.links.recording import NormsState
 from sgdx.links.rounding import RoundingState
 from sgdx.state.format import PlateauState, State, records
 
 Fields: TypeAlias = dict[str, PyTree]
 
 # A link of these kinds may be new in the recipe.
-_OPTIONAL = (ClipState, RoundingState, AverageState)
+_OPTIONAL = (ClipState, RoundingState, AverageState, NormsState)
 # A saved record with just these fields may be left out.
-_DISPENSABLE = ({"count"}, {*ClipState._fields}, {*RoundingState._fields})
+_DISPENSABLE = ({"count"}, {*ClipState._fields}, {*RoundingState._fields}, {*NormsState._fields})
 
 
 def convert_state(state: PyTree, optimizer: Transformation, params: PyTree) -> PyTree:

@@ -52,12 +52,15 @@ class Stage:
         scalars: a tree of scalars. One that is a vector has a value for each position.
         stored: the arrays of state that it reads and replaces.
         when: the condition under which the link runs; None for always.
+        stores_norms: whether its stored arrays are scalars. The function then gives squares for
+            each, and the pass stores the square root of their sum.
     """
 
     function: StageFunction
     scalars: PyTree
     stored: Stored
     when: Array | None
+    stores_norms: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -209,7 +212,8 @@ def _call(use: Callable[..., PyTree], finish: Finish, group: list[Leaf], seeds: 
     leaf, arrays = group[0], {leaf.position: leaf.arrays() for leaf in group}
     stages = tuple(stage.function for stage in leaf.stages)
     arithmetic = _Arithmetic(stages, finish, leaf.dtype, leaf.gradient_dtype)
-    static = use, arithmetic, tuple(arrays[leaf.position]), leaf.is_measured
+    of_norms = tuple(f"{i}/" for i, stage in enumerate(leaf.stages) if stage.stores_norms)
+    static = use, arithmetic, tuple(arrays[leaf.position]), of_norms, leaf.is_measured
     scalars = [stage.scalars for stage in leaf.stages]
     return call_compiled(Bound(_with_fused, static), seeds, scalars, arrays, leaf.when, leaf.ids)
 
@@ -218,6 +222,7 @@ def _with_fused(
     use: Callable[..., PyTree],
     arithmetic: _Arithmetic,
     names: tuple[str, ...],
+    of_norms: tuple[str, ...],
     is_measured: bool,
     seeds: Seeds,
     scalars: PyTree,
@@ -226,7 +231,8 @@ def _with_fused(
     ids: Array | None,
 ) -> PyTree:
     tables = () if ids is None else names[1:]
-    fused = Fused(arithmetic, (seeds, scalars), names, when, ids, tables, is_measured)
+    norms = [name for name in names if name.startswith(of_norms)]
+    fused = Fused(arithmetic, (seeds, scalars), names, when, ids, tables, is_measured, norms)
     return use(fused, arrays, not arithmetic.stages and when is None and ids is None)
 
 

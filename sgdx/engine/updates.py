@@ -80,10 +80,16 @@ class Updates:
     # Adding work, which waits.
 
     def add(
-        self, function: StageFunction, scalars: PyTree, stored: Trees | None = None
+        self,
+        function: StageFunction,
+        scalars: PyTree,
+        stored: Trees | None = None,
+        stores_norms: bool = False,
     ) -> tuple[Self, dict[str, Unwritten]]:
         """Add a stage to each moving leaf. Also gives what the `stored` trees will become."""
-        stage = Stage(function, scalars, self.by_leaf(stored) if stored else {}, self.when)
+        stage = Stage(
+            function, scalars, self.by_leaf(stored) if stored else {}, self.when, stores_norms
+        )
         ready = self._with_own_condition()
         leaves = (leaf.changed(stages=(*leaf.stages, stage)) for leaf in ready.moving)
         return ready.with_leaves(leaves), self._unwritten(stage, stored or {})

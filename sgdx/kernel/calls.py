@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from sgdx.kernel import compiler, cost, pieces
 from sgdx.kernel.loop import Kernel
-from sgdx.kernel.portable import FIRST_SCALAR, BatchAxes, PassSpec, flat_index
+from sgdx.kernel.portable import FIRST_SCALAR, WHEN, BatchAxes, PassSpec, flat_index
 from sgdx.kernel.program import Body, Op
 
 _MOST_LEAVES_PER_CALL = 32
@@ -39,7 +39,7 @@ def native_calls(
     positions = max((scalars[i].shape[-1] for i in per_leaf), default=0)
     targets = {}
     for body in set(bodies):
-        kernel = Kernel(body.program, spec.writes, spec.tables, per_leaf, batch.batched)
+        kernel = Kernel(body.program, spec.writes, spec.tables, spec.norms, per_leaf, batch.batched)
         if (name := compiler.target(kernel)) is None:
             return None
         targets[body] = _Target(name, kernel.scalars, kernel.arrays)
@@ -54,7 +54,8 @@ def native_calls(
         work_list = pieces.work_list(work, math.prod(batch.shape), positions)
         shared: list[ArrayLike] = [work_list, when, ids, *(scalars[i] for i in target.scalars)]
         if spec.writes:
-            written.update(zip(members, _call_in_place(spec, target, shared, arrays), strict=True))
+            results = _call_in_place(spec, target, shared, arrays, work)
+            written.update(zip(members, results, strict=True))
         else:
             by_piece = jax.ShapeDtypeStruct((*batch.shape, len(work)), bodies[0].dtype)
             call = jax.ffi.ffi_call(target.name, [by_piece] * spec.num_outputs)
@@ -124,21 +125,34 @@ def _group_leaves(
 
 
 def _call_in_place(
-    spec: PassSpec, target: _Target, shared: Sequence[ArrayLike], leaves: Sequence[Sequence[Array]]
+    spec: PassSpec,
+    target: _Target,
+    shared: Sequence[ArrayLike],
+    leaves: Sequence[Sequence[Array]],
+    work: Sequence[pieces.Piece],
 ) -> list[list[Array]]:
     """Each leaf's written arrays. One that is also an operand aliases that operand's buffer."""
     inputs = [(n, i) for n in range(len(leaves)) for i in target.arrays]
     outputs = [(n, i) for n in range(len(leaves)) for i in spec.writes]
     if spec.is_conditional or spec.tables:
         # The loop may skip elements, which must keep their values, so every output is aliased.
-        inputs += [x for x in outputs if x not in inputs]
+        inputs += [x for x in outputs if x not in inputs and x[1] not in spec.norms]
     aliases = {len(shared) + k: outputs.index(x) for k, x in enumerate(inputs) if x in outputs}
-    types = [jax.typeof(leaves[n][i]) for n, i in outputs]
+    # For a norm, the loop gives a sum for each piece of the call, of which only the leaf's are set.
+    types = [
+        jax.ShapeDtypeStruct((*x.shape, len(work)) if i in spec.norms else x.shape, x.dtype)
+        for x, i in ((leaves[n][i], i) for n, i in outputs)
+    ]
     call = jax.ffi.ffi_call(target.name, types, input_output_aliases=aliases)
     results = call(*shared, *(leaves[n][i] for n, i in inputs))
     by_leaf: list[list[Array]] = [[] for _ in leaves]
     for (n, i), x in zip(outputs, results, strict=True):
-        by_leaf[n].append(x if (n, i) in inputs else _force_fusion(x))
+        if i in spec.norms:
+            own = [k for k, piece in enumerate(work) if piece.leaf == n]
+            norm = jnp.sqrt(x[..., own[0] : own[-1] + 1].sum(-1))
+            by_leaf[n].append(jnp.where(shared[1 + WHEN], norm, leaves[n][i]))
+        else:
+            by_leaf[n].append(x if (n, i) in inputs else _force_fusion(x))
     return by_leaf
 
 

@@ -38,7 +38,7 @@ def native_pays(spec: PassSpec, bodies: Sequence[Body], batch: BatchAxes) -> boo
     used = {op.name for body in set(bodies) for op in body.program.ops if not op.is_uniform}
     # Stochastic rounding hashes each element's index.
     rounds, divides = "index" in used, bool(used & {"sqrt", "div"})
-    if not spec.writes or rounds or (divides and (is_tiny_batch or spec.follows_sum)):
+    if not spec.writes or rounds or (divides and (is_tiny_batch or spec.follows_sum)) or spec.norms:
         return elements >= _ELEMENTS_FOR_A_CALL
     if divides:
         return elements >= _ELEMENTS_FOR_STORING
@@ -49,5 +49,5 @@ def native_pays(spec: PassSpec, bodies: Sequence[Body], batch: BatchAxes) -> boo
 def merges_batch(spec: PassSpec, bodies: Sequence[Body], batch: BatchAxes) -> bool:
     """Whether the native loop should treat a leaf with its batch axes as one long array."""
     is_short = all(body.size < _FILLS_VECTORS for body in bodies)
-    can_merge = not spec.tables and WHEN not in batch.batched
+    can_merge = not spec.tables and not spec.norms and WHEN not in batch.batched
     return bool(batch.shape and spec.writes) and is_short and can_merge

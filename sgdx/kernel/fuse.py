@@ -50,6 +50,8 @@ class Fused:
             is skipped.
         tables: the names of the arrays of which the function sees only the rows at `ids`.
         follows_sum: whether an earlier pass has summed these leaves, as for a norm.
+        norms: the names of the arrays that are scalars. The function's output of such a name is
+            squares, and the array gets the square root of their sum.
     """
 
     def __init__(
@@ -61,12 +63,13 @@ class Fused:
         ids: Array | None = None,
         tables: Collection[str] = (),
         follows_sum: bool = False,
+        norms: Collection[str] = (),
     ) -> None:
         self._function, self._names, self._when, self._ids = function, list(names), when, ids
         self._scalars = [_strongly_typed(x) for x in jax.tree.leaves(scalars)]
         self._scalar_tree = jax.tree.structure(scalars)
         self._tables = frozenset(i for i, name in enumerate(names) if name in tables)
-        self._follows_sum = follows_sum
+        self._follows_sum, self._norms = follows_sum, frozenset(map(self._names.index, norms))
         self._jitted = jax.jit(self._call_flat)
         # Leaves of the same types share these.
         self._trace = functools.cache(self._make_trace)
@@ -145,6 +148,7 @@ class Fused:
         """Bind the primitive, or go straight to XLA if the native loop could never run this."""
         spec = PassSpec(len(self._scalars), tuple(leaves), num_outputs, writes, self._tables)
         spec = spec._replace(is_conditional=self._when is not None, follows_sum=self._follows_sum)
+        spec = spec._replace(norms=self._norms.intersection(writes))
         operands = self._operands(leaves.values())
         if native and all(map(is_plain, operands)):
             types = [self._types(arrays) for arrays in leaves.values()]

@@ -30,6 +30,7 @@ class Kernel(NamedTuple):
     program: Program
     writes: tuple[int, ...]  # as in `PassSpec`
     tables: frozenset[int]  # as in `PassSpec`
+    norms: frozenset[int]  # as in `PassSpec`
     per_leaf: frozenset[int]  # the scalars that have a value per leaf
     batched: frozenset[int]  # as in `BatchAxes`
 
@@ -69,10 +70,15 @@ class _Task:
         outputs = [self.ops[i].dtype for i in kernel.program.outputs]
         # Rows are often short, and so are leaves summed under `vmap`, so they get a middle width.
         self.widths = (_LANES, 8, 1) if kernel.tables or not kernel.writes else (_LANES, 1)
-        summed = () if kernel.writes else self.widths
-        self.sums = {n: [b.variable(llvm_type(x, n)(None)) for x in outputs] for n in summed}
+        # The outputs that are stored, with their arrays. The others are summed.
+        self.stored = {i: x for i, x in enumerate(kernel.writes) if x not in kernel.norms}
+        self.sums = {
+            i: {n: b.variable(llvm_type(dtype, n)(None)) for n in self.widths}
+            for i, dtype in enumerate(outputs)
+            if i not in self.stored
+        }
         self.dtypes = {op.argument: op.dtype for op in kernel.program.inputs("array")}
-        self.dtypes.update(zip(kernel.writes, outputs, strict=False))
+        self.dtypes.update((array, outputs[i]) for i, array in self.stored.items())
 
     def emit(self) -> None:
         b, piece = self.b, self.piece
@@ -88,8 +94,7 @@ class _Task:
                             self._prefetch(self._advanced(ahead, at), lanes)
                             index = b.offset(at, row_id, piece.width)
                             self._compute(lanes, uniform, self._advanced(starts, at), index)
-        if self.sums:
-            self._write_sums()
+        self._write_sums()
         b.ret(WORD(0))
 
     def _operand(self, index: int) -> ir.Value:
@@ -119,7 +124,7 @@ class _Task:
         b, leaf, reads, writes = self.b, self.piece.leaf, self.kernel.arrays, self.kernel.writes
         first = b.offset(WORD(1 + FIRST_SCALAR + len(self.kernel.scalars)), leaf, len(reads))
         addresses = {}
-        for i, array in enumerate(writes):
+        for i, array in self.stored.items():
             addresses[array] = ffi.result(b, self.frame, b.offset(WORD(i), leaf, len(writes)))
         for i, array in enumerate(reads):
             addresses[array] = ffi.operand(b, self.frame, b.add(first, WORD(i)))
@@ -149,7 +154,7 @@ class _Task:
             return self._row(arrays, later)[1]
         # Only a loop that rounds several 16-bit arrays is bound by its arithmetic. In one that is
         # bound by memory, the hardware's own prefetching does better.
-        if len(self.kernel.writes) > 2 and all(x.itemsize == 2 for x in self.dtypes.values()):
+        if len(self.stored) > 2 and all(x.itemsize == 2 for x in self.dtypes.values()):
             return self._advanced(self._row(arrays, row)[1], _ELEMENTS_AHEAD)
         return {}
 
@@ -173,20 +178,21 @@ class _Task:
             elif not op.is_uniform:
                 values[i] = instructions.emit(op, self.ops, values)
         outputs = [instructions.splat(values[i]) for i in self.kernel.program.outputs]
-        for total, output in zip(self.sums.get(lanes, ()), outputs, strict=False):
-            b.store(b.fadd(b.load(total), output, flags=("contract",)), total)
-        for array, output in zip(self.kernel.writes, outputs, strict=False):
-            instructions.store(addresses[array], output, self.dtypes[array])
+        for i, totals in self.sums.items():
+            b.store(b.fadd(b.load(totals[lanes]), outputs[i], flags=("contract",)), totals[lanes])
+        for i, array in self.stored.items():
+            instructions.store(addresses[array], outputs[i], self.dtypes[array])
 
     def _write_sums(self) -> None:
         """Each task writes its own sums, so the totals do not depend on the threads' timing."""
         b = self.b
-        for i, output in enumerate(self.kernel.program.outputs):
-            total = b.load(self.sums[1][i])
+        for i, totals in self.sums.items():
+            total = b.load(totals[1])
             for lanes in self.widths[:-1]:
-                total = b.fadd(total, _sum_of_lanes(b, b.load(self.sums[lanes][i]), lanes))
-            size = self.ops[output].dtype.itemsize
-            b.write(b.offset(ffi.result(b, self.frame, i), self.number, size), total)
+                total = b.fadd(total, _sum_of_lanes(b, b.load(totals[lanes]), lanes))
+            result = b.offset(WORD(i), self.piece.leaf, len(self.kernel.writes))
+            size = self.ops[self.kernel.program.outputs[i]].dtype.itemsize
+            b.write(b.offset(ffi.result(b, self.frame, result), self.number, size), total)
 
 
 def _sum_of_lanes(b: Builder, x: ir.Value, lanes: int) -> ir.Value:

@@ -34,6 +34,8 @@ class PassSpec(NamedTuple):
     tables: frozenset[int] = frozenset()  # the arrays that the ids index; never the gradient
     is_conditional: bool = False  # whether the condition can be false, so that nothing changes
     follows_sum: bool = False  # whether a sum has read the gradients, so that they are in memory
+    # The written arrays that are scalars. Each gets the square root of the sum of its output.
+    norms: frozenset[int] = frozenset()
 
     @property
     def first_array(self) -> int:
@@ -66,7 +68,8 @@ def through_xla(spec: PassSpec, functions: Sequence[FlatFunction], *operands: Ar
         outputs = jax.tree.leaves(function(*own, *picked, index))[: spec.num_outputs]
         if not spec.writes:
             return outputs
-        pairs = zip(spec.writes, outputs, strict=True)
+        written = zip(spec.writes, outputs, strict=True)
+        pairs = [(i, jnp.sqrt(x.sum()) if i in spec.norms else x) for i, x in written]
         return [_put(arrays[i], ids, x) if i in spec.tables else x for i, x in pairs]
 
     def run() -> list[Array]:

@@ -1,7 +1,8 @@
 """`MultiSteps`: accumulates gradients, and runs the optimizer only on every kth."""
 
+import dataclasses
 from collections.abc import Callable
-from typing import ClassVar, Self
+from typing import ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from sgdx.engine.dependence import Effect
 from sgdx.engine.evaluation import Evaluation
 from sgdx.engine.link import Link
 from sgdx.engine.passes import Bound
-from sgdx.engine.scalars import Schedule, narrowed
+from sgdx.engine.scalars import Schedule, as_float, narrowed
 from sgdx.engine.settings import static
 from sgdx.engine.updates import Updates
 from sgdx.kernel.fuse import Arrays
@@ -24,6 +25,13 @@ from sgdx.links.foreign import Transformation, as_link
 from sgdx.links.wrapper import Wrapper
 from sgdx.state.format import zeros_like
 from sgdx.state.rounding import Noise, rounded
+
+
+class Weighing(NamedTuple):
+    """The `skip_state` of a weighted `MultiSteps`: optax's has no other place for the total."""
+
+    total_weight: Array
+    skip_state: PyTree
 
 
 class MultiSteps(Wrapper):
@@ -38,6 +46,8 @@ class MultiSteps(Wrapper):
         should_skip_update_fn: such as `optax.skip_not_finite`: says which gradients to leave out.
         accumulator_dtype: by default the weights' own width, which in 16 bits is bfloat16, rounded
             stochastically.
+        weighted: whether each gradient comes with a `batch_weight=`, such as its number of tokens.
+            The mean or the sum is then weighted.
 
     >>> opt = MultiSteps(sgdx.sgd(1.0), 2)
     >>> state, w = opt.step(1.0, opt.init(0.0), 0.0)
@@ -50,6 +60,7 @@ class MultiSteps(Wrapper):
     use_grad_mean: bool = static(default=True)
     should_skip_update_fn: Callable[..., tuple[Array, PyTree]] | None = static(default=None)
     accumulator_dtype: DTypeLike | None = static(default=None)
+    weighted: bool = static(default=False)
     state_type, inner_field = optax.MultiStepsState, "inner_opt_state"
     # Whether the accumulators are as in optax: one for each weight, and zero after a step.
     like_optax: ClassVar[bool] = False
@@ -96,13 +107,15 @@ class MultiSteps(Wrapper):
             with jax.numpy_dtype_promotion("standard"):
                 zeros = optax.tree.cast(sums, dtype)
                 skip_state = self.should_skip_update_fn(zeros, steps, params)[1]
+        skip_state = Weighing(jnp.zeros(()), skip_state) if self.weighted else skip_state
         return optax.MultiStepsState(done, steps, self.inner.first_state(params), sums, skip_state)
 
     def apply(self, updates: Updates, state: PyTree) -> tuple[Updates, PyTree]:
         inner_state, done = self.inner_state(state), state.mini_step.astype(jnp.int32)
         updates = updates.with_zeros()
         _check(updates, state.acc_grads)
-        taking, skip_state = updates, state.skip_state
+        weight, taking = self._weight(updates), updates
+        total, skip_state = state.skip_state if self.weighted else (done, state.skip_state)
         if self.should_skip_update_fn is not None:
             updates, grads = updates.evaluated()
             with jax.numpy_dtype_promotion("standard"):
@@ -110,8 +123,17 @@ class MultiSteps(Wrapper):
                     updates.treedef.unflatten(grads), state.gradient_step, updates.params
                 )
             taking, skip_state = updates.under(~skips), updates.unless_skipped(seen, skip_state)
-        accumulate = Bound(_accumulate, (self.use_grad_mean,))
-        taking, sums = taking.stored_in(state.acc_grads, accumulate, done.astype(float))
+        total = jnp.where(done == 0, 0, as_float(total)) + weight
+        share = weight / jnp.where(total == 0, 1, total) if self.use_grad_mean else weight
+        accumulate = Bound(_accumulate, (self.use_grad_mean, self.weighted))
+        taking, sums = taking.stored_in(state.acc_grads, accumulate, (as_float(done), share))
+        if self.weighted:
+            total = taking.unless_skipped(total, state.skip_state.total_weight)
+            skip_state = Weighing(total, skip_state)
+            # An accumulator further in weighs each round by its total.
+            keywords = {**updates.keywords, "batch_weight": total}
+            keywords = keywords if _has_weighted(self.inner) else keywords | {"batch_weight": None}
+            taking = dataclasses.replace(taking, keywords=keywords)
         k = self.every_k_schedule
         is_due = done + 1 >= jnp.asarray(k(state.gradient_step) if callable(k) else k).astype("i")
         stepping = taking.under(is_due)
@@ -126,6 +148,21 @@ class MultiSteps(Wrapper):
         counts = taking.unless_skipped(counts, state[:2])
         new_state = optax.MultiStepsState(*counts, inner_state, sums, skip_state)
         return updates.with_leaves(stepping.leaves), new_state
+
+    def _weight(self, updates: Updates) -> Array:
+        weight = updates.keywords.get("batch_weight")
+        if self.weighted == (weight is None):
+            raise ValueError(
+                "batch_weight= and sgdx.MultiSteps(..., weighted=True) go together: give both, "
+                "or neither"
+            )
+        if weight is not None and jnp.ndim(weight):
+            raise ValueError(f"batch_weight must be a scalar, but has shape {jnp.shape(weight)}")
+        return as_float(1 if weight is None else weight)
+
+
+def _has_weighted(link: Link) -> bool:
+    return getattr(link, "weighted", False) or any(map(_has_weighted, link.children))
 
 
 def _check(updates: Updates, sums: PyTree) -> None:
@@ -149,11 +186,21 @@ def _emptied(
 
 
 def _accumulate(
-    takes_mean: bool, g: Array, w: Array, stored: Arrays, done: Array, noise: Noise
+    takes_mean: bool,
+    is_weighted: bool,
+    g: Array,
+    w: Array,
+    stored: Arrays,
+    scalars: tuple[Array, Array],
+    noise: Noise,
 ) -> tuple[Array, Arrays]:
     if not stored:
         return g, stored
-    old, share = stored["x"].astype(g.dtype), narrowed(1 / (done + 1), g.dtype).astype(g.dtype)
-    # The first gradient overwrites the last round's, so no pass is needed to zero it.
-    new = jnp.where(done == 0, g, old + (g - old) * share if takes_mean else old + g)
+    done, share = narrowed(scalars, g.dtype)
+    # The first gradient overwrites the last round's, so no pass is needed to zero that.
+    old = jnp.where(done == 0, 0, stored["x"].astype(g.dtype))
+    new = old + (g - old if takes_mean else g) * share.astype(g.dtype)
+    if is_weighted:
+        # A batch that is all padding has a weight of 0, and its mean gradient may be NaN.
+        new = jnp.where(share == 0, old, new)
     return g, {"x": rounded(new, stored["x"].dtype, noise.independent())}

@@ -1,5 +1,6 @@
 """optax's ways to combine links, with optax's states, and with `step` and `eval_params`."""
 
+import dataclasses
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator, Mapping
 
@@ -137,6 +138,8 @@ class MultiSteps(accumulation.MultiSteps):
     """`sgdx.MultiSteps` with optax's accumulators: float32 by default, and zero after a step."""
 
     accumulator_dtype: DTypeLike | None = static(default=jnp.float32)
+    # optax has no such argument, and no room in its state for the weights.
+    weighted: bool = dataclasses.field(default=False, init=False, metadata={"static": True})
     like_optax = True
 
 
