@@ -14,6 +14,7 @@ from sgdx._trees import PyTree, TreeDef
 
 # How far to look into closures that hold closures, which may form a cycle.
 DEEPEST_CLOSURE = 12
+_SMALL_ARRAY = 2**16
 
 
 def package_of(x: object) -> str:
@@ -50,6 +51,9 @@ class Static:
     def _key_of(leaf: object, depth: int) -> Hashable:
         if inspect.isfunction(leaf) and package_of(leaf) == "optax" and depth < DEEPEST_CLOSURE:
             return leaf.__code__, Static(captured(leaf), depth + 1)
+        if isinstance(leaf, np.ndarray) and leaf.size <= _SMALL_ARRAY:
+            # It may be changed in place.
+            return leaf.dtype, leaf.shape, leaf.tobytes()
         try:
             hash(leaf)
         except TypeError:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from sgdx import _trees
@@ -23,7 +24,7 @@ def gradients(
                 f"the gradient at {_trees.name(_trees.paths(treedef)[i])} is a sparse "
                 f"{type(g).__name__}; pass its rows as a dense array, with opt.step(..., rows=ids)"
             )
-        # Without the weights, `like` is the gradient itself or a moment, which may be a code.
+        # Without the weights, `like` is the gradient or a moment, and 8-bit moments are integers.
         is_trained = _trees.is_trainable(x) if has_weights or x is g else x is not None
         used.append(g if is_trained and getattr(g, "dtype", 0) is not jax.dtypes.float0 else None)
     return used
@@ -40,7 +41,7 @@ def leaves(
     for position, path in enumerate(_trees.paths(treedef)):
         g, own_ids = grads[position], ids[position] if ids else None
         is_weight = params is not None and _trees.is_trainable(given[position])
-        w = given[position] if is_weight else None
+        w = as_array(given[position]) if is_weight else None
         dtype = promoted(jnp.float32, *[x.dtype for x in (w, g) if x is not None][:1])
         gradient_dtype = dtype if g is None else g.dtype
         if g is not None and w is not None:
@@ -51,6 +52,11 @@ def leaves(
             own_ids, g = sum_duplicates(own_ids, g.astype(dtype), w)
         found.append(Leaf(position, path, given[position], g, w, own_ids, dtype, gradient_dtype))
     return found
+
+
+def as_array(x: PyTree) -> PyTree:
+    """What `jit` would make of a number. Anything else stays as it is."""
+    return jnp.asarray(x) if isinstance(x, int | float | complex | np.number | np.ndarray) else x
 
 
 def _check(g: Array, w: Array, ids: Array | None, where: str) -> None:

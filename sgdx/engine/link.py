@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
@@ -34,12 +33,18 @@ class Link(Settings, optax.GradientTransformationExtraArgs):
     settings are equal, and can be pickled.
     """
 
-    # Whether a recipe with no count of steps is given one even if no weight is 16-bit.
+    # Whether its updates depend on no earlier ones, as a clip's do.
+    is_memoryless: ClassVar[bool] = False
+    # If True, a step counter is added to a state that has none, even with float32 weights.
     always_counts: ClassVar[bool] = True
     # If False, `update` ignores a `params` that is not shaped like the gradients, as optax would.
     reads_weights: ClassVar[bool] = True
 
     def __new__(cls, *settings: object, **named_settings: object) -> Self:
+        if named_settings.keys() == {"init", "update"}:
+            # Linen rebuilds a module's attributes that are named tuples.
+            return optax.GradientTransformationExtraArgs(**named_settings)
+
         # `init` and `update` are the tuple's items, so they are built first and close over `self`.
         def init(params: PyTree) -> PyTree:
             """The state before the first step."""
@@ -78,7 +83,7 @@ class Link(Settings, optax.GradientTransformationExtraArgs):
 
     @property
     def keeps_updates(self) -> bool:
-        """Whether it hands on the updates as they came, but for rounding."""
+        """Whether it returns the updates unchanged, apart from rounding."""
         return False
 
     @property
@@ -89,13 +94,17 @@ class Link(Settings, optax.GradientTransformationExtraArgs):
     def evaluate(self, state: PyTree, params: PyTree, found: Evaluation) -> Evaluation:
         """This link's part in `eval_params`, given what the links before it have found.
 
-        By default the link is taken to change each update with no memory of others, as a clip does.
+        By default the link is taken to remember earlier updates, which makes an iterate unknown.
         """
 
         def change(offsets: PyTree) -> PyTree:
             return self._run(offsets, state, params, None, {}, Output.DIRECTIONS)[1]
 
-        return found if self.keeps_updates else found.after(params, Effect.CHANGED, change)
+        if self.keeps_updates:
+            return found
+        if self.is_memoryless:
+            return found.after(params, Effect.CHANGED, change)
+        return found.after(params, Effect.REMEMBERED)
 
     def frozen(self, params: PyTree, unread: bool = False) -> set[Path]:
         """The leaves that it never moves; with `unread`, those whose gradients it never reads."""
@@ -108,7 +117,7 @@ class Link(Settings, optax.GradientTransformationExtraArgs):
     def prepare(
         self, grads: PyTree, state: PyTree, params: PyTree, keywords: Mapping[str, object]
     ) -> tuple[PyTree, PyTree]:
-        """An outermost link's work on gradients that are not yet shaped like the weights."""
+        """Change the gradients before they are matched to the weights. Only the outermost may."""
         return grads, state
 
     # What users call.
@@ -216,14 +225,13 @@ class Link(Settings, optax.GradientTransformationExtraArgs):
         numbers = {k: x for k, x in keywords.items() if not any(map(callable, jax.tree.leaves(x)))}
         if self.runs_user_code or (len(numbers) < len(keywords) and self.calls_keywords):
             # Such code may read anything, so a trace that was made with it cannot be used again.
-            operands = jax.tree.map(_as_array, (used, state, counter, ids))
-            weights = jax.tree.map(lambda w: w if type(w) is int else _as_array(w), params)
-            state, outputs = step.take(self, weights, keywords, *operands)
+            operands = jax.tree.map(inputs.as_array, (used, state, counter, ids))
+            state, outputs = step.take(self, params, keywords, *operands)
         else:
             numbers = jax.tree.map(lambda x: np.asarray(x) if type(x) is int else x, numbers)
             (own_frame, settings), (frame, arguments) = self.frame, Frame.of((params, numbers))
             compiled = _compiled(step, own_frame, frame)
-            state, outputs = compiled(settings, arguments, used, state, counter, ids)
+            state, outputs = compiled(own_frame, settings, arguments, used, state, counter, ids)
         for i, x in enumerate(leaves):
             if outputs[i] is None and output is Output.WEIGHTS:
                 outputs[i] = x
@@ -268,18 +276,17 @@ class _Step(NamedTuple):
 
 @functools.lru_cache(maxsize=32)
 def _compiled(step: _Step, own_frame: Frame, frame: Frame) -> Callable[..., Any]:
-    @jax.jit
-    def sgdx_step(settings: list[Array], arguments: list[Array], *operands: PyTree) -> PyTree:
+    # The link's frame is an argument too, so that a new shape is traced with the caller's own
+    # closures. Those in the cache's key may have captured something that has since changed.
+    @jax.jit(static_argnums=0)
+    def sgdx_step(
+        own: Frame, settings: list[Array], arguments: list[Array], *operands: PyTree
+    ) -> PyTree:
         params, keywords = frame.fill(arguments)
-        return step.take(from_frame(own_frame, settings), params, keywords, *operands)
+        return step.take(from_frame(own, settings), params, keywords, *operands)
 
     return sgdx_step
 
 
 def _shapes(tree: PyTree) -> dict[Path, object]:
     return {path: getattr(x, "shape", None) for path, x in _trees.by_path(tree).items()}
-
-
-def _as_array(x: object) -> object:
-    """What `jit` would make of a number. Anything else stays."""
-    return jnp.asarray(x) if isinstance(x, int | float | complex | np.number | np.ndarray) else x

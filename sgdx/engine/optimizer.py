@@ -102,7 +102,7 @@ class Direction(Link):
     def like_weights(self, state: State) -> PyTree:
         trees = self._moment_trees(state)
         alike = [tree for name, tree in trees.items() if name not in self.rule.shapes]
-        # With 8-bit codes, complex leaves are in trees of their own, so no one tree has them all.
+        # With 8-bit codes, real and complex leaves are in separate trees, so none has them all.
         is_whole = len(trees) <= len(self.layout.dtypes_for(np.dtype("float32")))
         return alike[0] if alike and is_whole else None
 
@@ -125,7 +125,7 @@ class Direction(Link):
         return updates, after._replace(moments=self.layout.under_keys(moments))
 
     def next_scalars(self, updates: Updates, state: State) -> tuple[Values, State]:
-        """The scalars that the rule is given at this step, and the state with its own moved on."""
+        """This step's scalars, and the state with its count, rate and decay products advanced."""
         count = own = state.count.astype(jnp.int32)
         if state.missed is not None:
             own = count - jnp.minimum(state.missed.astype(jnp.int32), count)
@@ -156,9 +156,6 @@ class Direction(Link):
         return values, state._replace(
             count=incremented(count), log_products=log_products, last_rate=rate, plateau=plateau
         )
-
-    def evaluate(self, state: State, params: PyTree, found: Evaluation) -> Evaluation:
-        return found.after(params, Effect.REMEMBERED)
 
     def moments(self, state: State) -> dict[str, PyTree]:
         """The moments by name, as trees in float32 or wider, however they are stored."""
@@ -237,8 +234,8 @@ class Direction(Link):
 class Optimizer(Direction):
     """A rule with its learning rate: a `Link` whose updates are steps. Its state is a `State`."""
 
-    # The most that a later link may do to the steps without making the iterate unknown. Nesterov's
-    # look-ahead is part of one step, so even a clip applies to it as it does to the step.
+    # The strongest effect of a later link under which `eval_params` can still find the iterate.
+    # Nesterov's look-ahead is part of one step, so even a clip applies to it as to the step.
     iterate_allows: ClassVar[Effect] = Effect.CHANGED
 
     @property

@@ -34,7 +34,7 @@ class StageFunction(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Bound:
-    """`functools.partial` that compares by value, so that a compiled pass can be found again."""
+    """A function with its first arguments. Unlike `functools.partial`, it compares by value."""
 
     function: Callable[..., Any]
     arguments: tuple[object, ...]
@@ -194,9 +194,14 @@ class _Arithmetic:
         noise, outputs = Noise(index, seeds.salts, seeds.key), Arrays()
         for i, (function, own) in enumerate(zip(self.stages, by_stage, strict=True)):
             x, stored = function(x, wide, _of_stage(arrays, i), own, noise)
+            for name, y in stored.items():
+                if y.dtype != (wanted := arrays[f"{i}/{name}"].dtype):
+                    raise TypeError(
+                        f"a stage gave {name!r} as {y.dtype}, but it is stored as {wanted}"
+                    )
             outputs |= {f"{i}/{name}": y for name, y in stored.items()}
         if self.finish is _unrounded and outputs:
-            # A later link could clip an infinite step, and hide that a moment stays infinite.
+            # Make an infinite step NaN, so that a later clip cannot hide an infinite moment.
             x = x + 0 * x
         finished = self.finish(x, w, self.gradient_dtype, noise)
         return finished if self.finish is _squares else outputs | finished
@@ -208,7 +213,7 @@ def _of_stage(arrays: Arrays, index: int) -> Arrays:
 
 
 def _call(use: Callable[..., PyTree], finish: Finish, group: list[Leaf], seeds: Seeds) -> PyTree:
-    """`use(fused, arrays by position, is_plain)` for the pass of a group."""
+    """Build the group's fused pass, and call `use` on it and the leaves' arrays."""
     leaf, arrays = group[0], {leaf.position: leaf.arrays() for leaf in group}
     stages = tuple(stage.function for stage in leaf.stages)
     arithmetic = _Arithmetic(stages, finish, leaf.dtype, leaf.gradient_dtype)

@@ -20,18 +20,25 @@ _LIBRARIES = ("builtins", "jax", "jaxlib", "numpy", "optax", "sgdx")
 T = TypeVar("T")
 
 
-def static(*, default: object = dataclasses.MISSING) -> Any:
+def static(default: object = dataclasses.MISSING) -> Any:
     """Declares a static field. Any other field is traced."""
     return dataclasses.field(default=default, metadata={"static": True})
 
 
 @dataclass_transform(field_specifiers=(static, dataclasses.field))
 class Settings:
-    """Each subclass is a frozen dataclass that compares, hashes and pickles by its fields."""
+    """Each subclass is a dataclass with fixed fields, by which it compares, hashes and pickles."""
 
     def __init_subclass__(cls) -> None:
-        dataclasses.dataclass(cls, frozen=True, eq=False)
+        if taken := inspect.get_annotations(cls).keys() & {"count", "index", "init", "update"}:
+            raise TypeError(f"a link is a tuple, so a field cannot be named {taken.pop()!r}")
+        dataclasses.dataclass(cls, eq=False)
         jax.tree_util.register_static(cls)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in vars(self) and name in self._values():
+            raise AttributeError(f"a link's settings are fixed; use link.changed({name}=...)")
+        super().__setattr__(name, value)
 
     def _values(self, is_static: bool | None = None) -> dict[str, object]:
         fields = dataclasses.fields(self)  # type: ignore[arg-type]
@@ -53,7 +60,7 @@ class Settings:
         return list(filter(_is_link, leaves))
 
     def mapped(self, change: Callable[[Any], Any]) -> Any:
-        """The result of `change` on this link, once the same has been done to its children."""
+        """Apply `change` to each nested link, innermost first, and then to this one."""
         fields = _map_links(lambda child: child.mapped(change), self._values(is_static=False))
         return change(self.changed(**fields))
 
@@ -104,7 +111,8 @@ def _map_links(change: Callable[[Any], object], tree: PyTree) -> PyTree:
 
 def _as_tree(link: Settings) -> _Tree:
     traced = _map_links(_as_tree, link._values(is_static=False))
-    return _Tree(type(link), Static(link._values(is_static=True)), traced)
+    # A copy of the containers, which the user may change later.
+    return _Tree(type(link), Static(jax.tree.map(lambda x: x, link._values(True))), traced)
 
 
 def _from_tree(tree: _Tree) -> Settings:

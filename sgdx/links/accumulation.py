@@ -101,7 +101,7 @@ class MultiSteps(Wrapper):
 
         done, steps = (jnp.zeros((), jnp.int32) for _ in range(2))
         sums = jax.tree.map(accumulator, _trees.without(params, self.frozen(params, unread=True)))
-        skip_state = ()
+        skip_state: PyTree = ()
         if self.should_skip_update_fn is not None:
             dtype = _trees.promoted(jnp.float32, *(x.dtype for x in jax.tree.leaves(sums)))
             with jax.numpy_dtype_promotion("standard"):

@@ -25,6 +25,7 @@ class ClipState(NamedTuple):
 
 class ClipByGlobalNorm(Link):
     max_norm: ArrayLike
+    is_memoryless = True
 
     def first_state(self, params: PyTree) -> ClipState:
         return ClipState(jnp.zeros(()))
@@ -40,6 +41,7 @@ class StatelessClip(Link):
     """What the other libraries' clips have in common."""
 
     limit: ArrayLike
+    is_memoryless = True
 
     def first_state(self, params: PyTree) -> optax.EmptyState:
         return optax.EmptyState()

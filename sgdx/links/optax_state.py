@@ -10,8 +10,6 @@ from jax.typing import ArrayLike
 
 from sgdx import _trees
 from sgdx._trees import PyTree
-from sgdx.engine.dependence import Effect
-from sgdx.engine.evaluation import Evaluation
 from sgdx.engine.link import Link
 from sgdx.engine.optimizer import Direction
 from sgdx.engine.settings import static
@@ -49,9 +47,6 @@ class OptaxDirection(Link):
         special = {*layout.dtypes, *layout.wide, *layout.rule.shapes}
         plain = [layout.key(name) for name in layout.rule.moments if name not in special]
         return moments[plain[-1]] if plain and layout.precision == "auto" else None
-
-    def evaluate(self, state: PyTree, params: PyTree, found: Evaluation) -> Evaluation:
-        return found.after(params, Effect.REMEMBERED)
 
     def _as_record(self, state: State, constants: Mapping[str, Array]) -> PyTree:
         count = {"count": state.count} if "count" in self.record.__match_args__ else {}  # type: ignore[attr-defined]
