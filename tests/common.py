@@ -11,7 +11,7 @@ import sgdx
 from tests.reference import DEFAULTS
 
 RULES = list(DEFAULTS)
-ADAPTIVE = RULES[3:]
+ADAPTIVE = [rule for rule in RULES if hasattr(sgdx, f"scale_by_{rule}")]
 
 
 def make(rule, learning_rate=0.01, **settings):

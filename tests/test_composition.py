@@ -1,5 +1,6 @@
 """Inside optax's wrappers and under JAX's transformations."""
 
+import functools
 import pickle
 
 import chex
@@ -151,7 +152,7 @@ def test_grad_passes_through_rounded_weights_and_moments_but_not_codes(dtype):
 def test_equal_optimizers_hash_pickle_and_compile_as_one(build):
     traces, w = [], {"w": ZEROS}
 
-    @jax.jit(static_argnums=0)
+    @functools.partial(jax.jit, static_argnums=0)
     def update(opt, state):
         traces.append(opt)
         return opt.update(w, state, w)

@@ -307,3 +307,35 @@ MISTAKES = {
 def test_a_mistake_is_named(message):
     with pytest.raises((TypeError, ValueError), match=message):
         MISTAKES[message]()
+
+
+def test_settings_that_are_changed_in_place_do_not_reach_another_recipes_cache():
+    def step(labels, factor, size):
+        groups = sgdx.partition({"x": sgdx.sgd(1.0), "y": optax.set_to_zero()}, labels)
+        opt, w = sgdx.chain(groups, optax.clip(factor)), {"a": jnp.ones(size)}
+        return opt.step(w, opt.init(w), w)[1]["a"][0]
+
+    labels, limit = {"a": "x"}, np.array(0.25, np.float32)
+    assert step(labels, limit, 1) == 0.75
+    labels["a"], limit[...] = "y", 0.5
+    assert step({"a": "x"}, np.array(0.25, np.float32), 2) == 0.75
+    assert step({"a": "x"}, limit, 1) == 0.5
+
+
+def test_a_function_of_the_weights_sees_their_python_numbers_as_they_are():
+    def labels(w):
+        return jax.tree.map(lambda x: "x" if isinstance(x, jax.Array) else "y", w)
+
+    opt = sgdx.partition({"x": sgdx.adam(0.5), "y": optax.set_to_zero()}, labels)
+    w = [jnp.ones(()), True, 0.25]
+    assert_allclose(opt.step([1.0, None, None], opt.init(w), w)[1], [0.5, True, 0.25], rtol=1e-6)
+
+
+def test_a_link_can_be_an_attribute_of_a_linen_module():
+    class Inner(pytest.importorskip("flax.linen").Module):
+        opt: object
+
+        def __call__(self, w):
+            return self.opt.update(w, self.opt.init(w))[0]
+
+    assert Inner(sgdx.sgd(0.5)).apply({}, 2.0) == -1

@@ -130,7 +130,7 @@ def test_adagrads_sum_saturates_and_the_weight_moves_on():
     assert opt.step(1e30, state, w)[1] < w
 
 
-@pytest.mark.parametrize("rule", ADAPTIVE[:-1])
+@pytest.mark.parametrize("rule", [rule for rule in ADAPTIVE if rule != "lion"])
 def test_zero_gradient_with_zero_eps(rule):
     assert repeat(make(rule, eps=0.0), 1.0, 0.0, 7)[1] == 1
 

@@ -96,7 +96,7 @@ def _from_iterator(loss: Any, rule: str, params: Any, data: Any) -> dict[str, Ca
     optimizer = getattr(sgdx, rule)(contenders.RATE)
     copy = jax.jit(lambda tree: jax.tree.map(jnp.copy, tree))
 
-    @jax.jit(donate_argnums=(0, 1))
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
     def train(state: Any, params: Any, batch: Any) -> Any:
         value, grads = jax.value_and_grad(loss)(params, batch)
         return *step(grads, state, params), value

@@ -72,7 +72,7 @@ def small(options: Namespace) -> Iterator[Row]:
         yield _row(name, start, steps, interleaved(calls, options.quick))
 
 
-@jax.jit(static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def _sweep_by_hand(name: str, steps: int, w: jax.Array, rates: jax.Array) -> Any:
     """The last state and weights at each rate, and the history that `sweep` gives."""
 

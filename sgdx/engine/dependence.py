@@ -12,7 +12,7 @@ from sgdx._trees import Path, PyTree
 
 
 class Effect(enum.IntEnum):
-    """What has been done to an array on its way to a result. Where several meet, the greatest.
+    """How a result depends on an array. If it does so in several ways, the highest applies.
 
     Attributes:
         UNRELATED: the result does not depend on it.
@@ -31,7 +31,7 @@ class Effect(enum.IntEnum):
     REMEMBERED = 5
 
 
-# Primitives whose result is one of their operands, each with how many come first only to choose.
+# Primitives that return one of their operands, each with its number of leading selector operands.
 _COPIES = {"select_n": 1, "convert_element_type": 0, "copy": 0, "stop_gradient": 0, "name": 0}
 _LINEAR = {"add", "sub", "neg", "reshape", "broadcast_in_dim", "concatenate", "split"}
 

@@ -60,7 +60,7 @@ class Evaluation(NamedTuple):
         effects: Effect | Mapping[Path, Effect],
         change: Callable[[PyTree], PyTree] | None = None,
     ) -> Self:
-        """Once a link has had these effects on the steps; `change` does the same to the offsets."""
+        """Account for a later link: `change` each offset, or mark its iterate as unknown."""
         if not (pending := self.pending(params)):
             return self
         changed = _trees.by_path(change(self.offsets(params))) if change else {}
@@ -81,7 +81,7 @@ class Evaluation(NamedTuple):
         return self.after(params, Effect.SCALED, change)
 
     def with_iterates(self, iterates: Mapping[Path, Iterate]) -> Self:
-        """An earlier rule's entry wins: this rule has made it unknown, which must be an error."""
+        """Keep an earlier rule's entry. It is now marked unknown, so `eval_params` raises."""
         return self._replace(iterates={**iterates, **self.iterates})
 
     def weights(self, params: PyTree) -> PyTree:

@@ -255,7 +255,7 @@ def _narrow(params: PyTree) -> list[Path]:
 
 
 def _only_rescales(caller: _Caller) -> bool:
-    """Whether a wrapper keeps no 16-bit weights of its own, which no later link could mend."""
+    """Whether a wrapper only rescales updates. One that stores 16-bit weights loses steps."""
     if caller.name == "schedule_free":
         return not _narrow(_local(caller, "state").z)
     return caller.name == "scale_by_galore"

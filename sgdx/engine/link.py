@@ -278,7 +278,7 @@ class _Step(NamedTuple):
 def _compiled(step: _Step, own_frame: Frame, frame: Frame) -> Callable[..., Any]:
     # The link's frame is an argument too, so that a new shape is traced with the caller's own
     # closures. Those in the cache's key may have captured something that has since changed.
-    @jax.jit(static_argnums=0)
+    @functools.partial(jax.jit, static_argnums=0)
     def sgdx_step(
         own: Frame, settings: list[Array], arguments: list[Array], *operands: PyTree
     ) -> PyTree:

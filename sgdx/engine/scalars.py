@@ -156,7 +156,7 @@ def evaluate(
 
     `own` is the count again or, where each leaf counts its own steps, a vector of those.
     """
-    # From the new count, so that XLA need not keep a copy of the old one.
+    # t comes from the incremented count, so that XLA can update the count in place.
     following = incremented(own)
     t = as_float(following)
     values: Values = {"t": t}

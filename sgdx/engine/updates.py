@@ -77,7 +77,7 @@ class Updates:
         leaves = [new.get(leaf.position, leaf) for leaf in self.leaves]
         return dataclasses.replace(self, leaves=leaves, known_norm=None)
 
-    # Adding work, which waits.
+    # Methods that add stages, which run later.
 
     def add(
         self,
@@ -87,6 +87,9 @@ class Updates:
         stores_norms: bool = False,
     ) -> tuple[Self, dict[str, Unwritten]]:
         """Add a stage to each moving leaf. Also gives what the `stored` trees will become."""
+        for x in jax.tree.leaves(scalars):
+            if jnp.shape(x) not in ((), (max(len(self.seeds.salts), 1),)):
+                raise ValueError(f"a stage takes scalars, or what per_leaf gives, not {x.shape}")
         stage = Stage(
             function, scalars, self.by_leaf(stored) if stored else {}, self.when, stores_norms
         )
@@ -222,7 +225,7 @@ class Updates:
         return dict(zip(positions, _trees.by_leaf(trees, self.treedef), strict=True))
 
     def per_leaf(self, values: Array | Sequence[ArrayLike]) -> Array:
-        """A value for each of these leaves, as one scalar of a stage."""
+        """Pack a value for each leaf into a vector. A stage receives only its leaf's entry."""
         places = np.zeros(len(self.seeds.salts), np.int32)
         places[[leaf.position for leaf in self.leaves]] = range(len(self.leaves))
         vector = jnp.asarray(values)

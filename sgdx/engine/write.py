@@ -71,7 +71,7 @@ def write(
 
 
 def _after_last_stages(updates: Updates, output: Output) -> dict[int, Leaf]:
-    """Gives a pass of its own to each last stage whose condition is not that of its leaf."""
+    """Run, in separate passes, the last stages whose condition differs from their leaf's."""
     leaves = {leaf.position: leaf for leaf in updates.leaves}
     for stage in dict.fromkeys(stage for leaf in updates.leaves for stage in leaf.last_stages):
         own = [
@@ -109,7 +109,8 @@ def _direction(x: Array, w: Array | None, gradient_dtype: np.dtype, noise: Noise
 
 
 def _is_large_float32(leaf: Leaf) -> bool:
-    # After a norm, the write waits for the whole backward pass anyway, so no weight is copied.
+    # XLA adds the step only to avoid copying a weight that the backward pass still reads. After a
+    # norm, that pass has finished.
     is_plain = leaf.ids is None and leaf.when is None and not leaf.is_measured
     is_large = isinstance(leaf.w.size, int) and leaf.w.size >= LARGE
     return is_plain and is_large and leaf.w.dtype == np.float32

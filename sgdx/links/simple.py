@@ -1,7 +1,6 @@
 """optax's simplest transformations as stages, so that they join their neighbours' pass.
 
-Each has optax's state. Like any link of optax inside an sgdx chain, it may be what makes the
-updates steps, so it asks for them to be rounded.
+Each keeps optax's state. `rounds` is True, because its output may be the final step.
 """
 
 from typing import Any

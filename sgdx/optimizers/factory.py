@@ -115,7 +115,7 @@ def with_dtype(optimizer: Optimizer, moment: str, dtype: DTypeLike | None) -> Op
 def with_held_decays(optimizer: Optimizer) -> Optimizer:
     """With a bias correction of 1 − βᵗ even if β changes, as in other libraries."""
     given = optimizer.hyperparameters
-    # Nadam's μ is a schedule by design, and they do keep its product.
+    # Not Nadam's μ: other libraries, too, correct that by the product of its values.
     names = [name for name in scalars.with_products(optimizer.rule, given) if name != "mu"]
     return optimizer.changed(hyperparameters={**given, **{k: Held(given[k]) for k in names}})
 

@@ -18,7 +18,7 @@ from sgdx.state.storage import Precision
 class ScheduleFree(Optimizer):
     """Gives the rule its warmed-up rate, and c, which depends on all the rates so far."""
 
-    # `averaged_steps` is the sum of the steps' weights in x's average, over the latest one: 1 / c.
+    # `averaged_steps` is 1 / c, where c is the newest step's share of the average x.
     tallies = ("largest_rate", "averaged_steps")
     # x − y sums many steps, and the state does not tell which of them a later link has clipped.
     iterate_allows = Effect.SCALED

@@ -35,8 +35,7 @@ def _saturate(x: Array) -> Array:
 
 
 def _noise_for(kind: Kind, new: Array, old: Array, noise: Noise) -> Array:
-    # A maximum keeps what was rounded up and redoes what was rounded down, which is a bias. So
-    # when it rises it is rounded to the nearest.
+    # Random rounding would bias a running maximum upwards, so a rise is rounded to the nearest.
     odds = noise.independent()
     return jnp.where(new > old, NEAREST, odds) if kind == "peak" else odds
 
