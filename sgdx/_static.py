@@ -4,7 +4,7 @@ import contextlib
 import inspect
 from collections.abc import Hashable, Sequence
 from types import FunctionType
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import jax
 import numpy as np
@@ -23,6 +23,10 @@ def package_of(x: object) -> str:
         # `functools.wraps` copies `__module__`, so that may name another package.
         return str(x.__globals__.get("__name__")).partition(".")[0]
     return (x if isinstance(x, type) else type(x)).__module__.partition(".")[0]
+
+
+def is_optax_closure(x: object) -> TypeGuard[FunctionType]:
+    return inspect.isfunction(x) and package_of(x) == "optax"
 
 
 def captured(function: FunctionType) -> list[object]:
@@ -49,7 +53,7 @@ class Static:
 
     @staticmethod
     def _key_of(leaf: object, depth: int) -> Hashable:
-        if inspect.isfunction(leaf) and package_of(leaf) == "optax" and depth < DEEPEST_CLOSURE:
+        if is_optax_closure(leaf) and depth < DEEPEST_CLOSURE:
             return leaf.__code__, Static(captured(leaf), depth + 1)
         if isinstance(leaf, np.ndarray) and leaf.size <= _SMALL_ARRAY:
             # It may be changed in place.

@@ -73,7 +73,9 @@ def zero_update(x: Array, is_weight: bool) -> Array | None:
     if not hasattr(x, "dtype") or jnp.issubdtype(x.dtype, jax.dtypes.extended):
         return None
     # Without the weight its type is unknown, and a weakly typed zero can be added to any.
-    return jnp.zeros_like(x) if is_weight else jnp.broadcast_to(0, x.shape)
+    return (
+        jnp.zeros_like(x) if is_weight else jnp.broadcast_to(0.0 if is_trainable(x) else 0, x.shape)
+    )
 
 
 def by_path(tree: PyTree) -> dict[Path, Any]:

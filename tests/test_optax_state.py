@@ -1,5 +1,6 @@
 """The port's state is optax's own: either library carries on from the other."""
 
+import functools
 import importlib
 
 import chex
@@ -264,3 +265,53 @@ def test_without_jit_a_recipe_that_is_built_anew_is_not_compiled_anew(recipe, ca
     with jax.log_compiles():
         recipe(0.3).update(WEIGHTS, state, WEIGHTS)
     assert "Compiling" not in caplog.text
+
+
+def test_an_injected_run_on_16_bit_weights_carries_on_with_exact_hyperparameters():
+    w = jnp.ones(3, jnp.bfloat16)
+    state = optax.inject_hyperparams(optax.adamw)(0.01).init(w)
+    state.hyperparams["learning_rate"] = jnp.bfloat16(0.5)
+    updates, state = port.inject_hyperparams(port.adamw)(0.01).update(w, state, w)
+    assert state.hyperparams["b2"] == np.float32(0.999)
+    np.testing.assert_allclose(np.float32(updates), -0.5, rtol=0.02)
+
+
+def test_the_injection_state_of_earlier_optax_releases_carries_on():
+    opt = port.inject_hyperparams(port.sgd)(optax.linear_schedule(0.0, 4.0, 4))
+    first = opt.init(1.0)
+    state = optax.InjectHyperparamsState(jnp.int32(2), first.hyperparams, first.inner_state)
+    assert opt.update(1.0, state, 1.0)[0] == -2
+
+
+def test_without_jit_what_a_user_edits_is_read_at_each_step():
+    def run(library):
+        config, cuts, mask = {1: 1.0}, {0: 0.5}, {"a": True, "b": False}
+        rates = functools.partial(config.get, 1), functools.partial(np.add, 1.0)
+        recipes = [
+            *map(library.sgd, (*rates, library.piecewise_constant_schedule(1.0, cuts))),
+            library.chain(library.sgd(1.0), library.freeze(mask)),
+        ]
+        w, found = {"a": jnp.ones(()), "b": jnp.ones(())}, []
+        for _ in range(2):
+            found += [opt.update(w, opt.init(w))[0] for opt in recipes]
+            config[1], cuts[0], mask["a"] = 2.0, 0.25, False
+        return found
+
+    chex.assert_trees_all_equal(run(port), run(optax), strict=True)
+
+
+def test_without_jit_a_users_state_keeps_its_python_numbers():
+    counting = optax.GradientTransformation(
+        lambda w: {"n": 0}, lambda g, s, w=None: (g * {0: 3.0}[s["n"]], {"n": s["n"] + 1})
+    )
+    opt = port.chain(counting, port.sgd(1.0))
+    updates, state = opt.update(jnp.ones(()), opt.init(jnp.ones(())))
+    assert updates == -3 and type(state[0]["n"]) is int
+
+
+def test_an_edit_to_the_accumulator_counts_as_in_optax():
+    def run(library):
+        opt, w = library.MultiSteps(library.sgd(1.0), 1, use_grad_mean=False), jnp.ones(())
+        return opt.update(w, opt.init(w)._replace(acc_grads=w), w)[0]
+
+    assert run(port) == run(optax) == -2

@@ -5,14 +5,12 @@ import pickle
 import re
 from collections.abc import Sequence
 
-import jax.numpy as jnp
-
 from sgdx._trees import PyTree
 from sgdx.engine import counting
 from sgdx.engine.link import Link
 from sgdx.engine.optimizer import Direction, Optimizer
 from sgdx.engine.scalars import Held
-from sgdx.links.accumulation import MultiSteps
+from sgdx.links.accumulation import OPTAX_ACCUMULATOR, MultiSteps
 from sgdx.links.foreign import Transformation
 from sgdx.links.optax_state import OptaxDirection, OptaxOptimizer
 from sgdx.rules import arithmetic, variants
@@ -58,17 +56,13 @@ def as_before(link: Link) -> Link:
 
 def _as_before(link: Link) -> Link:
     if isinstance(link, OptaxDirection):
-        is_centred = link.direction.rule == variants.OPTAX_STDDEV
-        return (
-            link.direction.with_layout(keys={"mean": "mu"}, wide=())
-            if is_centred
-            else link.direction
-        )
+        return link.direction
+    if isinstance(link, Direction) and link.rule == variants.OPTAX_STDDEV:
+        return link.with_layout(keys={"mean": "mu"}, wide=())
     if isinstance(link, OptaxOptimizer):
         return _as_one(link.links)
     if isinstance(link, MultiSteps) and link.like_optax:
-        # float32 is the default now, so it cannot be told from a choice.
-        is_default = link.accumulator_dtype is jnp.float32
+        is_default = link.accumulator_dtype is OPTAX_ACCUMULATOR
         link = link.changed(accumulator_dtype=None) if is_default else link
         return link.recast(MultiSteps)
     return link
@@ -77,8 +71,11 @@ def _as_before(link: Link) -> Link:
 def _as_one(links: Sequence[Link]) -> Optimizer:
     """One optimizer with the moments of all the links of optax's chain."""
     parts = [link for link in links if isinstance(link, Direction) and link.rule.moments]
+    # A rate that has a state of its own is a link of plain SGD, perhaps with its sign reversed.
+    near = [*links, *(child for link in links for child in link.children)]
+    rate = next((x.learning_rate for x in near if isinstance(x, Optimizer)), 1.0)
     if not parts:
-        return Optimizer(Layout(arithmetic.SGD), {}, 1.0)
+        return Optimizer(Layout(arithmetic.SGD), {}, rate)
     first, *later = parts
     rule, dtypes = first.rule, dict(first.layout.dtypes)
     for part in later:
@@ -93,4 +90,4 @@ def _as_one(links: Sequence[Link]) -> Optimizer:
             rule, function=variants.general_rmsprop, decays=("decay", "momentum")
         )
     layout = dataclasses.replace(first.layout, rule=rule, keys=keys, dtypes=dtypes)
-    return Optimizer(layout, dict.fromkeys(rule.decays, Held(0.0)), 1.0)
+    return Optimizer(layout, dict.fromkeys(rule.decays, Held(0.0)), rate)

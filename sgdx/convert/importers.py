@@ -46,7 +46,16 @@ class Saved(NamedTuple):
     is_trace: bool = False
 
 
+class ByPath:
+    """A tree's arrays by their paths, where the tree itself is not known."""
+
+    def __init__(self, arrays: Column) -> None:
+        self.arrays = arrays
+
+
 def column(tree: PyTree) -> Column:
+    if isinstance(tree, ByPath):
+        return tree.arrays
     return {path: x for path, x in _trees.by_path(tree).items() if x is not None}
 
 
@@ -57,12 +66,27 @@ def wide(x: Array) -> Array:
 def take(link: Direction, queue: list[Record], params: PyTree) -> Saved:
     """Takes the records that hold this link's state out of the queue."""
     own = [x for x in queue if "moments" in x.fields]
+    if own and not link.rule.moments:
+        return _without_moments(link, own, queue)
     # Plain SGD in 0.2's port had a record too, which is not for a rule that has moments.
-    own.sort(key=lambda x: bool(stored_trees(x)) != bool(link.rule.moments))
+    own.sort(key=lambda x: not stored_trees(x))
     if own:
         queue.remove(own[0])
         return from_sgdx(own[0], link.rule, link.layout.key("v") == "trace")
     return _FROM_OPTAX.get(link.rule.function, _from_optax)(link, queue, params)
+
+
+def _without_moments(link: Direction, states: list[Record], queue: list[Record]) -> Saved:
+    """Plain SGD's scalars. As the port's rate link, it may share a record with its neighbours."""
+    has_plateau = link.first_state(()).plateau is not None
+    alike = [x for x in states if bool(x.fields.get("plateau")) == has_plateau]
+    record = [*alike, *states][0]
+    scalars = dict(record.fields)
+    if alike and not stored_trees(record):
+        queue.remove(record)
+    elif alike:
+        record.fields["plateau"] = None
+    return Saved(scalars, {})
 
 
 def stored_trees(record: Record) -> dict[str, PyTree]:

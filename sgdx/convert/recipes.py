@@ -11,6 +11,7 @@ from jax import Array
 from sgdx import _trees
 from sgdx._trees import PyTree
 from sgdx.convert import importers, to_optax, to_sgdx
+from sgdx.convert.importers import ByPath
 from sgdx.convert.records import (
     ARRAY,
     Record,
@@ -21,12 +22,14 @@ from sgdx.convert.records import (
     without_injection,
 )
 from sgdx.engine.counting import Counted
+from sgdx.engine.optimizer import Direction, Optimizer
 from sgdx.links.averaging import AverageState
 from sgdx.links.clipping import ClipState
 from sgdx.links.foreign import Transformation
 from sgdx.links.recording import NormsState
 from sgdx.links.rounding import RoundingState
 from sgdx.state.format import PlateauState, State, records
+from sgdx.state.rounding import unrounded
 
 Fields: TypeAlias = dict[str, PyTree]
 
@@ -103,9 +106,10 @@ def _taken(
     if not isinstance(fresh, (optax.InjectStatefulHyperparamsState, *_OPTIONAL)):
         count = without_injection(queue, count)
     if isinstance(fresh, State):
-        return to_sgdx.optimizer_state(fresh, queue, count, params)
+        own = _for_ported_state(fresh, queue, params, ends_lars)
+        return to_sgdx.optimizer_state(fresh, own or queue, count, params)
     fields = fields_of(fresh) or {ARRAY: fresh}
-    saved = _from_own_kind(fresh, fields, queue) or _from_sgdx(fields, queue, params, ends_lars)
+    saved = _for_record(type(fresh).__name__, fields, queue, params, ends_lars)
     if saved is None and isinstance(fresh, _OPTIONAL):
         return fresh
     if saved is None:
@@ -120,29 +124,51 @@ def _taken(
     return parts[ARRAY] if ARRAY in parts else type(fresh)(**parts)
 
 
-def _from_own_kind(fresh: PyTree, fields: Fields, queue: list[Record]) -> Fields | None:
+def _for_record(
+    kind: str, fields: Fields, queue: list[Record], params: PyTree, ends_lars: bool
+) -> Fields | None:
+    """Takes the fields of the first record that is of this kind, or is a `State` that has them."""
     for record in queue:
         # Format 1's plateau has one field less.
-        is_alike = fields.keys() - {"observed"} <= record.fields.keys() <= fields.keys()
-        if is_alike and record.may_be(type(fresh).__name__):
+        if fields.keys() - {"observed"} <= record.fields.keys() <= fields.keys():
+            if record.may_be(kind):
+                queue.remove(record)
+                return record.fields
+        elif part := _part(
+            record, fields.keys() - {"count", "ns_coeffs"}, queue, params, ends_lars
+        ):
+            return fields | part["moments"] | {"count": part["count"]}
+    return None
+
+
+def _for_ported_state(
+    fresh: State, queue: list[Record], params: PyTree, ends_lars: bool
+) -> list[Record]:
+    """The record for a link of the port that keeps a `State` in the place of one of optax's."""
+    link = fresh.made_by
+    if not isinstance(link, Direction) or isinstance(link, Optimizer) or not link.layout.keys:
+        return []
+    wanted = {*link.layout.keys.values()}
+    for record in queue:
+        saved = importers.stored_trees(record) if "moments" in record.fields else {}
+        if saved.keys() == fresh.moments.keys() or record.fields.keys() - {"count"} == wanted:
             queue.remove(record)
-            return record.fields
-    return None
+            if record.fields.get("plateau"):
+                queue.insert(0, Record(record.fields | {"moments": {}}))
+            return [record]
+        if part := _part(record, wanted, queue, params, ends_lars):
+            return [Record(part)]
+    return []
 
 
-def _from_sgdx(
-    fields: Fields, queue: list[Record], params: PyTree, ends_lars: bool
+def _part(
+    record: Record, wanted: set[str], queue: list[Record], params: PyTree, ends_lars: bool
 ) -> Fields | None:
-    """The fields of one of optax's records, from a `State`. What is left of that stays queued."""
-    wanted = fields.keys() - {"count", "ns_coeffs"}
-    for i, record in enumerate(queue if wanted else ()):
-        if "moments" in record.fields and importers.stored_trees(record):
-            record = to_optax.as_optax_fields(record, params, ends_lars)
-        if all(isinstance(record.fields.get(name), to_optax.ByPath) for name in wanted):
-            rest = {name: x for name, x in record.fields.items() if name not in wanted}
-            queue[i] = Record(rest, record.kind)
-            return fields | record.fields
-    return None
+    """Part of a `State`, which stays queued while it has other moments or a plateau to give."""
+    part = to_optax.split_off(record, wanted, params, ends_lars)
+    if part and not (record.fields["moments"] or record.fields.get("plateau")):
+        queue.remove(record)
+    return part
 
 
 def _from_nothing(fresh: PyTree, fields: Fields, queue: list[Record], count: Array) -> Fields:
@@ -162,28 +188,20 @@ def _is_dispensable(record: Record) -> bool:
     return is_plain_sgd or set(record.fields) in _DISPENSABLE
 
 
-def _accumulators(fresh: PyTree, saved: Fields) -> to_optax.ByPath:
+def _accumulators(fresh: PyTree, saved: Fields) -> ByPath:
     """sgdx's `MultiSteps` has none for frozen weights, and does not zero them after a step."""
     found = importers.column(saved["acc_grads"]) if int(saved["mini_step"]) else {}
-    return to_optax.ByPath(
-        {path: found.get(path, x) for path, x in importers.column(fresh).items()}
-    )
+    return ByPath({path: found.get(path, x) for path, x in importers.column(fresh).items()})
 
 
 def _hyperparameters(fresh: Fields, saved: Fields) -> Fields:
-    """The saved ones, but for those that are only a 16-bit rounding of the optimizer's own."""
-
-    def is_rounding(name: str, x: Array) -> bool:
-        is_narrow = _trees.has_16_bits(x) and name in fresh
-        return is_narrow and bool(np.all(fresh[name].astype(x.dtype) == x))
-
-    return {**fresh, **{name: x for name, x in saved.items() if not is_rounding(name, x)}}
+    return fresh | {name: unrounded(x, (saved | fresh)[name]) for name, x in saved.items()}
 
 
 def _arrays(fresh: PyTree, saved: PyTree) -> PyTree:
     """A tree of arrays, from one with the same paths."""
     leaves, treedef = _trees.flatten(fresh)
-    given = saved.arrays if isinstance(saved, to_optax.ByPath) else _trees.by_path(saved)
+    given = saved.arrays if isinstance(saved, ByPath) else _trees.by_path(saved)
     paths = _trees.paths(treedef)
     for path in given.keys() - set(paths):
         if given[path] is not None:

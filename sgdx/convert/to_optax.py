@@ -1,18 +1,37 @@
 """Rewrites a saved `State` as the fields of optax's records, for optax or for its port."""
 
+from collections.abc import Set
+
 import jax.numpy as jnp
 
 from sgdx._trees import PyTree
 from sgdx.convert import importers
-from sgdx.convert.importers import Column, wide
+from sgdx.convert.importers import ByPath, Column, wide
 from sgdx.convert.records import Record
 from sgdx.convert.to_sgdx import check_codes, rescaled
 from sgdx.state.moments import decoded
 from sgdx.state.storage import CODES
 
 
-def as_optax_fields(record: Record, params: PyTree, trace_follows_rate: bool) -> Record:
-    """One record with the count and the moments of all the links of optax's chain."""
+def split_off(
+    record: Record, wanted: Set[str], params: PyTree, ends_lars: bool
+) -> dict[str, PyTree] | None:
+    """Takes one link's moments out of a `State`, under optax's names, if it has them all."""
+    trees = importers.stored_trees(record) if "moments" in record.fields else {}
+    if not (trees and wanted):
+        return None
+    fields = record.fields
+    if not all(isinstance(x, ByPath) for x in trees.values()):
+        fields = _as_in_optax(record, params, ends_lars)
+    moments = fields["moments"]
+    if not wanted <= moments.keys():
+        return None
+    record.fields = fields | {"moments": {k: x for k, x in moments.items() if k not in wanted}}
+    return fields | {"moments": {name: moments[name] for name in wanted}}
+
+
+def _as_in_optax(record: Record, params: PyTree, ends_lars: bool) -> dict[str, PyTree]:
+    """The fields of a `State` with the moments of all the links of optax's chain."""
     rule = importers.guessed_rule(record)
     saved = importers.from_sgdx(record, rule)
     moments = {name: dict(saved.moments.get(name, {})) for name in rule.moments}
@@ -28,19 +47,14 @@ def as_optax_fields(record: Record, params: PyTree, trace_follows_rate: bool) ->
         names["v"] = "nu"
     elif "v" in moments:
         names["v"] = "trace"
-        moments["v"] = _trace(saved, moments["v"], trace_follows_rate or "E" in moments)
+        # A trace that was saved at the end of LARS is optax's already.
+        follows_rate = "E" in moments or (ends_lars and not saved.is_trace)
+        moments["v"] = _trace(saved, moments["v"], follows_rate)
     for path, mean in moments.get("mean", {}).items():
         # Our centred RMSprop keeps the variance, and optax's the mean square.
         moments["E"][path] = wide(moments["E"][path]) + abs(wide(mean)) ** 2
-    fields = {names.get(name, name): ByPath(column) for name, column in moments.items()}
-    return Record({"count": saved.scalars["count"], **fields}, record.kind)
-
-
-class ByPath:
-    """A tree's arrays by their paths, where the tree itself is not known."""
-
-    def __init__(self, arrays: Column) -> None:
-        self.arrays = arrays
+    columns = {names.get(name, name): ByPath(column) for name, column in moments.items()}
+    return saved.scalars | {"moments": columns, "narrowest": None}
 
 
 def _trace(saved: importers.Saved, velocity: Column, follows_rate: bool) -> Column:

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from sgdx import _trees
+from sgdx._static import package_of
 from sgdx._trees import PyTree, TreeDef, promoted
 from sgdx.engine.passes import Leaf
 from sgdx.engine.rows import sum_duplicates
@@ -57,6 +58,20 @@ def leaves(
 def as_array(x: PyTree) -> PyTree:
     """What `jit` would make of a number. Anything else stays as it is."""
     return jnp.asarray(x) if isinstance(x, int | float | complex | np.number | np.ndarray) else x
+
+
+def as_state(state: PyTree) -> PyTree:
+    """`as_array` for the numbers in records of optax and sgdx. A user's own state is left alone."""
+
+    def is_known(x: object) -> bool:
+        return hasattr(x, "_fields") and package_of(x) in ("optax", "sgdx")
+
+    def convert(x: PyTree) -> PyTree:
+        if is_known(x):
+            return type(x)(*(as_state(as_array(field)) for field in x))
+        return as_array(x) if isinstance(x, np.ndarray) else x
+
+    return jax.tree.map(convert, state, is_leaf=is_known)
 
 
 def _check(g: Array, w: Array, ids: Array | None, where: str) -> None:

@@ -225,8 +225,9 @@ class Link(Settings, optax.GradientTransformationExtraArgs):
         numbers = {k: x for k, x in keywords.items() if not any(map(callable, jax.tree.leaves(x)))}
         if self.runs_user_code or (len(numbers) < len(keywords) and self.calls_keywords):
             # Such code may read anything, so a trace that was made with it cannot be used again.
-            operands = jax.tree.map(inputs.as_array, (used, state, counter, ids))
-            state, outputs = step.take(self, params, keywords, *operands)
+            used, counter, ids = jax.tree.map(inputs.as_array, (used, counter, ids))
+            state = inputs.as_state(state)
+            state, outputs = step.take(self, params, keywords, used, state, counter, ids)
         else:
             numbers = jax.tree.map(lambda x: np.asarray(x) if type(x) is int else x, numbers)
             (own_frame, settings), (frame, arguments) = self.frame, Frame.of((params, numbers))

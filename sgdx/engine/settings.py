@@ -11,12 +11,14 @@ from collections.abc import Callable
 from typing import Any, Self, TypeVar, dataclass_transform
 
 import jax
+import numpy as np
 
 from sgdx import _static, _trees
 from sgdx._static import Frame, Static
 from sgdx._trees import PyTree
 
-_LIBRARIES = ("builtins", "jax", "jaxlib", "numpy", "optax", "sgdx")
+_LIBRARIES = ("jax", "jaxlib", "optax", "sgdx")
+_DTYPES = ("builtins", "ml_dtypes", "numpy")
 T = TypeVar("T")
 
 
@@ -69,10 +71,24 @@ class Settings:
         """Whether it holds a function or transformation that may read a user's variables."""
         return _is_user_code([*self._values().values()])
 
-    @functools.cached_property
+    @property
     def frame(self) -> tuple[Frame, list[jax.typing.ArrayLike]]:
         """Its static part and its traced numbers, which `from_frame` puts together again."""
+        return Frame.of(_as_tree(self)) if self._is_editable else self._first_frame
+
+    @functools.cached_property
+    def _first_frame(self) -> tuple[Frame, list[jax.typing.ArrayLike]]:
         return Frame.of(_as_tree(self))
+
+    @functools.cached_property
+    def _is_editable(self) -> bool:
+        """Whether it may hold a dict, list or array that its user edits between steps."""
+        leaves = jax.tree.leaves(self._values(), is_leaf=_is_link)
+        return (
+            any(isinstance(x, dict | list) for x in self._values(is_static=True).values())
+            or any(isinstance(x, np.ndarray) or _static.is_optax_closure(x) for x in leaves)
+            or any(link._is_editable for link in self.children)
+        )
 
     @functools.cached_property
     def _key(self) -> Static:
@@ -143,7 +159,7 @@ def _is_user_code(tree: PyTree, depth: int = 0) -> bool:
         elif inspect.ismethod(x):
             parts = x.__func__, x.__self__
         elif _static.package_of(x) not in _LIBRARIES:
-            return is_code(x)
+            return is_code(x) and not (isinstance(x, type) and _static.package_of(x) in _DTYPES)
         elif inspect.isfunction(x):
             parts = _static.captured(x)
         elif isinstance(x, tuple):

@@ -26,6 +26,9 @@ from sgdx.links.wrapper import Wrapper
 from sgdx.state.format import zeros_like
 from sgdx.state.rounding import Noise, rounded
 
+# The port's default. It is an object of its own because in 0.2 the default was not float32.
+OPTAX_ACCUMULATOR = jnp.dtype("float32", copy=True)
+
 
 class Weighing(NamedTuple):
     """The `skip_state` of a weighted `MultiSteps`: optax's has no other place for the total."""
@@ -126,7 +129,8 @@ class MultiSteps(Wrapper):
         total = jnp.where(done == 0, 0, as_float(total)) + weight
         share = weight / jnp.where(total == 0, 1, total) if self.use_grad_mean else weight
         accumulate = Bound(_accumulate, (self.use_grad_mean, self.weighted))
-        taking, sums = taking.stored_in(state.acc_grads, accumulate, (as_float(done), share))
+        kept = as_float(1 if self.like_optax else done)
+        taking, sums = taking.stored_in(state.acc_grads, accumulate, (kept, share))
         if self.weighted:
             total = taking.unless_skipped(total, state.skip_state.total_weight)
             skip_state = Weighing(total, skip_state)
@@ -196,9 +200,9 @@ def _accumulate(
 ) -> tuple[Array, Arrays]:
     if not stored:
         return g, stored
-    done, share = narrowed(scalars, g.dtype)
+    kept, share = narrowed(scalars, g.dtype)
     # The first gradient overwrites the last round's, so no pass is needed to zero that.
-    old = jnp.where(done == 0, 0, stored["x"].astype(g.dtype))
+    old = jnp.where(kept == 0, 0, stored["x"].astype(g.dtype))
     new = old + (g - old if takes_mean else g) * share.astype(g.dtype)
     if is_weighted:
         # A batch that is all padding has a weight of 0, and its mean gradient may be NaN.

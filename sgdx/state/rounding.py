@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from sgdx import _trees
 from sgdx._trees import Path, is_16_bit
 
 _GOLDEN = np.uint32(0x9E3779B1)
@@ -171,3 +172,11 @@ def _bfloat16_update(w: Array, exact: Array, noise: Array) -> Array:
 @_bfloat16_update.defjvp
 def _difference(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
     return _bfloat16_update(*primals), tangents[1].astype(jnp.bfloat16) - tangents[0]
+
+
+def unrounded(saved: Array, own: Array) -> Array:
+    """A saved setting in the type of `own`, or `own` itself if the saved one is its rounding."""
+    if not _trees.has_16_bits(saved) or jnp.shape(saved) != jnp.shape(own):
+        return saved
+    own = jnp.asarray(own)
+    return jnp.where(own.astype(saved.dtype) == saved, own, saved.astype(own.dtype))

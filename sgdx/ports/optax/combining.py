@@ -5,7 +5,6 @@ from collections import OrderedDict
 from collections.abc import Hashable, Iterator, Mapping
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jax.tree_util import Partial
@@ -137,7 +136,7 @@ def apply_if_finite(inner: Transformation, max_consecutive_errors: ArrayLike) ->
 class MultiSteps(accumulation.MultiSteps):
     """`sgdx.MultiSteps` with optax's accumulators: float32 by default, and zero after a step."""
 
-    accumulator_dtype: DTypeLike | None = static(default=jnp.float32)
+    accumulator_dtype: DTypeLike | None = static(default=accumulation.OPTAX_ACCUMULATOR)
     # optax has no such argument, and no room in its state for the weights.
     weighted: bool = dataclasses.field(default=False, init=False, metadata={"static": True})
     like_optax = True

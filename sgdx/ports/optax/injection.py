@@ -18,6 +18,7 @@ from sgdx.engine.settings import static
 from sgdx.engine.updates import Updates
 from sgdx.links.foreign import Transformation, as_link
 from sgdx.ports.optax.widening import Reshaping
+from sgdx.state.rounding import unrounded
 
 P = ParamSpec("P")
 
@@ -86,11 +87,21 @@ class Injected(Link):
         return first._replace(hyperparams=hyperparams, inner_state=inner_state)
 
     def apply(self, updates: Updates, state: PyTree) -> tuple[Updates, PyTree]:
+        if isinstance(state, optax.InjectHyperparamsState):
+            # Before optax had stateful schedules, each of them read the one count.
+            count, schedules = state.count, self._first(None).hyperparams_states
+            schedules = jax.tree.map(lambda _: count, schedules)
+            state = optax.InjectStatefulHyperparamsState(*state[:2], schedules, state.inner_state)
         if not isinstance(state, optax.InjectStatefulHyperparamsState):
             raise TypeError(
                 f"state must be what init returned, not {type(state).__name__}. "
                 "sgdx.convert_state takes over another state"
             )
+        if _trees.has_16_bits(state.hyperparams):
+            # optax gives them the weights' type.
+            own = self._first(updates.given()).hyperparams
+            wide = {k: unrounded(x, own.get(k, x)) for k, x in state.hyperparams.items()}
+            state = state._replace(hyperparams=wide)
         before, theirs = state._replace(inner_state=None), self._theirs(updates.given())
         with jax.numpy_dtype_promotion("standard"):
             arguments, after = theirs.update(None, before, **updates.keywords)

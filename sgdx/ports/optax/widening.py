@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import ParamSpec
 
+import numpy as np
 import optax
 from jax.typing import ArrayLike
 
@@ -21,36 +22,42 @@ P = ParamSpec("P")
 class Ported(Foreign):
     """What a factory of optax makes.
 
-    If its learning rate is a float, `transformation` is made again from `rebuild` and that rate,
-    which is traced. A script that builds its optimizer with a new rate then compiles nothing.
+    Attributes:
+        transformation: None if it is made again, by `factory`, from the two kinds of arguments.
+        traced: the learning rate and any links. A new rate then needs no new compilation.
     """
 
     transformation: Transformation | None = static()  # type: ignore[assignment]
-    rebuild: (
-        tuple[Callable[..., Transformation], tuple[object, ...], Mapping[str, object]] | None
-    ) = static(default=None)
-    learning_rate: ArrayLike | None = None
+    factory: Callable[..., Transformation] | None = static(default=None)
+    fixed: Mapping[str, object] | None = static(default=None)
+    traced: Mapping[str, object] | None = None
     always_counts = False
 
+    @property
+    def keeps_moments(self) -> bool:
+        """A link inside it sees float32 weights."""
+        return False
+
     def built(self) -> Transformation:
-        if self.rebuild is None:
+        if self.factory is None:
             assert self.transformation is not None
             return self.transformation
-        factory, args, kwargs = self.rebuild
-        return factory(self.learning_rate, *args, **kwargs)
+        return self.factory(**self.fixed or {}, **self.traced or {})
 
 
 def ported(factory: Callable[P, Transformation], kind: type[Ported] = Ported) -> Callable[P, Link]:
     """One of optax's factories, with its signature and docstring, that gives a `Link`."""
 
+    def is_traced(name: str, x: object) -> bool:
+        is_rate = name == "learning_rate" and _trees.is_trainable(x) and np.ndim(x) == 0  # type: ignore[arg-type]
+        return is_rate or isinstance(x, Link)
+
     @functools.wraps(factory)
     def build(*args: P.args, **kwargs: P.kwargs) -> Link:
-        transformation, rest = factory(*args, **kwargs), dict(kwargs)
-        first = next(iter(inspect.signature(factory).parameters), None)
-        rate = args[0] if args else rest.pop("learning_rate", None)
-        if first == "learning_rate" and isinstance(rate, float):
-            return kind(None, (factory, args[1:], rest), rate)
-        return kind(transformation)
+        transformation = factory(*args, **kwargs)
+        fixed = dict(zip(inspect.signature(factory).parameters, args, strict=False)) | kwargs
+        traced = {name: fixed.pop(name) for name, x in [*fixed.items()] if is_traced(name, x)}
+        return kind(None, factory, fixed, traced) if traced else kind(transformation)
 
     return build
 
@@ -61,7 +68,7 @@ def wrapper(factory: Callable[P, Transformation]) -> Callable[P, Link]:
     @functools.wraps(factory)
     def build(*args: P.args, **kwargs: P.kwargs) -> Link:
         inner = as_link(args[0] if args else kwargs["inner"])  # type: ignore[arg-type]
-        return (Ported if inner.rounds else Filter)(factory(*args, **kwargs))
+        return ported(factory, Ported if inner.rounds else Filter)(*args, **kwargs)
 
     return build
 
