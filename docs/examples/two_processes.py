@@ -1,6 +1,7 @@
 """Train one sharded model from two processes. Start this file twice, with ranks 0 and 1."""
 
 import argparse
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -14,28 +15,29 @@ parser.add_argument("--port", type=int, default=29500)
 options = parser.parse_args()
 
 address = f"127.0.0.1:{options.port}"
-jax.distributed.initialize(address, 2, options.rank, coordinator_bind_address=address)
+jax.distributed.initialize(
+    address,
+    num_processes=2,
+    process_id=options.rank,
+    coordinator_bind_address=address,
+    cluster_detection_method="deactivate",
+)
 mesh = jax.make_mesh((jax.device_count(),), ("x",), (jax.sharding.AxisType.Auto,))
-by_rows = jax.NamedSharding(mesh, jax.P("x"))
+# Each process holds half of the weights, and of the optimizer's moments.
+w = jax.device_put(np.zeros(16, np.float32), jax.NamedSharding(mesh, jax.P("x")))
 
-# Each process holds half of the examples and half of the weights.
-own_examples = np.random.default_rng(options.rank).standard_normal((128, 16), np.float32)
-x = jax.make_array_from_process_local_data(by_rows, own_examples)
-w = jax.make_array_from_process_local_data(by_rows, np.zeros(8, jnp.bfloat16))
-opt = sgdx.adam(0.05)
+
+def shares(rank: int) -> Iterator[np.ndarray]:
+    """One process's half of each batch of 64 examples."""
+    rng = np.random.default_rng(rank)
+    while True:
+        yield rng.standard_normal((32, 16), np.float32)
 
 
 def loss(w: jax.Array, x: jax.Array) -> jax.Array:
-    return jnp.mean((x @ w.astype(float) - x.sum(axis=1)) ** 2)
+    return jnp.mean((x @ w - x.sum(axis=1)) ** 2)
 
 
-@jax.jit(donate_argnums=(0, 1))
-def train(state: sgdx.State, w: jax.Array, x: jax.Array) -> tuple[sgdx.State, jax.Array]:
-    return opt.step(jax.grad(loss)(w, x), state, w)
-
-
-state = jax.jit(opt.init)(w)
-for _ in range(200):
-    state, w = jax.block_until_ready(train(state, w, x))
-held = state.moments["m"].addressable_data(0).size
-print(f"{held} of {w.size} weights' moments are here; the loss is {jax.jit(loss)(w, x):.5f}")
+result = sgdx.fit(loss, w, shares(options.rank), sgdx.adam(0.1), steps=80, record_every=20)
+held = result.state.moments["m"].addressable_data(0).size
+print(f"{held} of {w.size} weights' moments are here; the loss is {result.history['loss'][-1]:.5f}")

@@ -128,8 +128,15 @@ def to_devices(tree: T) -> T:
     meshes = [leaf.sharding.mesh for leaf in leaves if mesh_sharding(leaf)]
     replicated = NamedSharding(meshes[0], PartitionSpec()) if meshes else None
 
-    def put(x: object) -> object:
+    def put(x: PyTree) -> object:
         is_placed = mesh_sharding(x) if meshes else isinstance(x, Array)
-        return x if is_placed else jax.device_put(x, replicated)
+        if is_placed:
+            return x
+        is_key = isinstance(x, Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+        if is_key and replicated and not replicated.is_fully_addressable:
+            # device_put refuses a typed key for a mesh that spans processes.
+            bits = jax.device_put(jax.random.key_data(x), replicated)
+            return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(x))
+        return jax.device_put(x, replicated)
 
     return jax.tree.map(put, tree)

@@ -19,6 +19,7 @@ from sgdx.training.convolutions import with_channels_last
 from sgdx.training.loss import Scalars, merge
 from sgdx.training.model import Model
 from sgdx.training.prediction import SampleBatches, eval_model, needs_batches
+from sgdx.training.processes import exchange
 from sgdx.training.records import Position, Report, Snapshot
 from sgdx.training.skipping import skips_bad_batches
 from sgdx.training.trainer import NEVER, STATIC, Carry, Sums, Trainer, repeat
@@ -64,6 +65,7 @@ class ArraySource:
         steps = batches.steps_in(epochs, offset) if steps is None else steps
         bar.total = bar.total or steps
         end, records, order, order_epoch = step + steps, 1, None, None
+        mesh = self.trainer.shared_mesh
         while True:
             # If an epoch has several records, shuffle it once here and not in each of them.
             if batches.records > 1 and order_epoch != epoch:
@@ -76,6 +78,8 @@ class ArraySource:
             rows = {name: np.asarray(column)[: len(ends)] for name, column in columns.items()}
             in_time = int(records * _SECONDS_PER_CALL / (time.perf_counter() - started))
             records = 1 if each_record else min(max(in_time, 1), _capacity(carry))
+            if mesh and not each_record:  # each process has timed the call by its own clock
+                records = min(exchange(mesh, records))
 
             rows = {"step": step + ends} | rows
             finished, offset = divmod(offset + taken, batches.steps)

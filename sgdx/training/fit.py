@@ -10,6 +10,7 @@ from sgdx.training.arguments import check_count, check_length, is_stream, to_dev
 from sgdx.training.arrays import ArraySource
 from sgdx.training.batches import Batches, Sampling
 from sgdx.training.loss import Loss, Metrics
+from sgdx.training.processes import as_global, check_same, exchange, spanning_mesh
 from sgdx.training.results import Checkpoint, FitResult, unpack
 from sgdx.training.run import Mode, Run
 from sgdx.training.stepping import check_optimizer
@@ -58,7 +59,8 @@ def fit(
             trained and whose other variables are carried along; or an earlier `FitResult` or
             `Checkpoint`, to carry on. Your arrays are left intact.
         data: a pytree of arrays with one row per example; an iterator or a loader of batches; or
-            None if the loss needs no data.
+            None if the loss needs no data. If `params` lie on a mesh that spans processes, each
+            process's batches are its share of the global batch, and arrays must be global.
         optimizer: anything with optax's `init` and `update`.
         batch_size: examples per step, for arrays; None is the full batch. An epoch has
             ⌈n / batch_size⌉ steps, and a short last batch counts in proportion to its size.
@@ -115,6 +117,15 @@ def fit(
     if trainer.key.ndim:
         raise ValueError(f"fit takes one key, got {trainer.key.size}; sgdx.sweep runs many seeds")
 
+    if mesh := spanning_mesh((model, data, validation)):
+        check_same(mesh, epochs=epochs, steps=steps, record_every=record_every, patience=patience)
+        check_same(mesh, batch_size=batch_size, step=saved.step, validation=validation is not None)
+        check_same(mesh, key=jax.random.key_data(trainer.key))
+        data, validation = as_global(mesh, "data", data), as_global(mesh, "validation", validation)
+        # A callback's result takes compiled calls, which every process must make.
+        if any(exchange(mesh, callback is not None)) and callback is None:
+            callback = _ignore
+
     source: ArraySource | StreamSource
     if is_stream(data):
         if batch_size is not None or sampling != "shuffle":
@@ -136,3 +147,7 @@ def fit(
     start, best, failures = unpack(saved, model)
     run = Run(source, start, mode, stopping=patience is not None)
     return Supervisor(run, progress, callback, patience, best, failures).train(epochs, steps)
+
+
+def _ignore(result: FitResult) -> None:
+    """The callback of a process that has none, when another has one."""

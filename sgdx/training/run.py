@@ -99,6 +99,8 @@ class Run:
         validation, monitor = self.source.validation, self.source.trainer.monitor
         if validation is None or not monitor.startswith("val_"):
             return
+        if self.source.trainer.shared_mesh:  # no process can read all the rows
+            return
         is_loader = is_stream(validation)
         for number, batch in enumerate(validation if is_loader else [validation]):
             for path, leaf in jax.tree.leaves_with_path(batch):

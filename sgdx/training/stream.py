@@ -18,6 +18,7 @@ from sgdx.training.arguments import check_integers, is_stream
 from sgdx.training.loss import LossAndMetrics, Scalars
 from sgdx.training.model import Model
 from sgdx.training.prediction import SampleBatches, eval_model, needs_batches
+from sgdx.training.processes import spanning_mesh
 from sgdx.training.records import Position, Report, Snapshot
 from sgdx.training.skipping import skips_bad_batches
 from sgdx.training.stacking import RecentBatches, as_array, examples_in, stacks
@@ -135,6 +136,11 @@ class StreamSource:
         leaves, tree = jax.tree.flatten(carry)
         steps = _compile_steps(tree)
         for data, count in stacks(batches):
+            if stop == start and spanning_mesh(data) and not self.trainer.shared_mesh:
+                raise ValueError(
+                    "the batches span several processes, but params do not; put params on the "
+                    "batches' mesh with jax.device_put"
+                )
             span = np.array([epoch, stop, stop := stop + (count or 1)], np.int32)
             leaves, latest = steps(count > 0, leaves, self.trainer, data, span)
             sums.add(latest)

@@ -10,6 +10,7 @@ import numpy as np
 from sgdx.training.accumulated import emptied
 from sgdx.training.arguments import to_devices
 from sgdx.training.arrays import ArraySource
+from sgdx.training.processes import exchange, failing_together, is_first_process
 from sgdx.training.records import History, Report, Snapshot
 from sgdx.training.results import Checkpoint, DivergenceError, FitResult, pack_best
 from sgdx.training.run import Run, progress_bar
@@ -38,6 +39,7 @@ class Supervisor:
         failures: int = 0,
     ) -> None:
         self.run, self.progress, self.callback, self.patience = run, progress, callback, patience
+        self.mesh = run.source.trainer.shared_mesh
         self.best: Snapshot | None = None
         self.failures, self.backup = 0, run.start
         if patience is not None and run.start.position.step:
@@ -60,7 +62,7 @@ class Supervisor:
 
     def _run(self, epochs: int | None, steps: int | None) -> None:
         each_record = self.patience is not None or self.callback is not None
-        with progress_bar(None, self.progress) as bar:
+        with progress_bar(None, self.progress and is_first_process(self.mesh)) as bar:
             self.run.train(epochs, steps, bar, self._should_stop, each_record)
 
     def _should_stop(self, report: Report) -> bool:
@@ -114,11 +116,15 @@ class Supervisor:
         now, packed = self.backup, None
         if self.patience is not None:
             packed = pack_best(now.carry.pending_metric, self.best or now, self.failures)
-        answer = self.callback(self._result(now, self.run.history.read(), packed))
-        # True would be ambiguous: Orbax's `CheckpointManager.save` returns it when it has saved.
-        if isinstance(answer, bool | np.bool_ | jax.Array):
-            raise TypeError(f'callback returned {answer}; return "stop" to end the run, or None')
-        return isinstance(answer, str) and answer == "stop"
+        result = self._result(now, self.run.history.read(), packed)
+        with failing_together(self.mesh):
+            answer = self.callback(result)
+            # True is ambiguous: Orbax's `CheckpointManager.save` returns it when it has saved.
+            if isinstance(answer, bool | np.bool_ | jax.Array):
+                raise TypeError(
+                    f'callback returned {answer}; return "stop" to end the run, or None'
+                )
+        return any(exchange(self.mesh, isinstance(answer, str) and answer == "stop"))
 
     def _result(
         self, at: Snapshot, history: History, packed_best: dict[str, object] | None = None

@@ -17,6 +17,7 @@ from sgdx.training.arrays import ArraySource
 from sgdx.training.batches import Batches, Sampling
 from sgdx.training.loss import Loss, Metrics, StaticFunction
 from sgdx.training.model import Model, split
+from sgdx.training.processes import spanning_mesh
 from sgdx.training.records import History, Position, Snapshot
 from sgdx.training.run import Mode, Run, progress_bar
 from sgdx.training.stacking import stack_trees
@@ -106,6 +107,11 @@ def sweep(
     if callable(params) and jax.tree_util.all_leaves([params]):
         require_key(key)
         all_params = list(map(params, keys))
+    if spanning_mesh((all_params, data, validation)):
+        raise ValueError(
+            "sweep runs in one process, but these arrays lie on a mesh that spans several; call "
+            "fit for each run, or give each process its own arrays and part of the grid"
+        )
     trainer, model = prepare(
         loss,
         all_params[0],

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from sgdx._static import Static
@@ -24,6 +25,7 @@ from sgdx.training import arguments, skipping, stepping
 from sgdx.training.convolutions import with_channels_last
 from sgdx.training.loss import Auxiliary, Loss, LossAndMetrics, Metrics, Scalars, merge, wrap
 from sgdx.training.model import Model, refuse_state_in_params
+from sgdx.training.processes import spanning_mesh
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -110,6 +112,11 @@ class Trainer:
     def is_sweep(self) -> bool:
         """Whether there are hyperparameters to trace, or seeds to map over."""
         return bool(self.hyperparameters or self.key.ndim)
+
+    @property
+    def shared_mesh(self) -> Mesh | None:
+        """The run's mesh, if it spans several processes. `to_devices` has put the key there."""
+        return spanning_mesh(self.key)
 
     def for_each_run(self, function: Callable[["Trainer", T, U], V], per_run: T, per_seed: U) -> V:
         """`function(trainer, per_run, per_seed)` for each run, under `vmap` if there are several.
