@@ -21,6 +21,11 @@ def is_boxed(keys: KeyPath) -> bool:
     return keys[-1:] == (GetAttrKey("value"),)
 
 
+def is_box(node: object) -> bool:
+    """Whether this is an NNX variable or one of Linen's boxes, such as `nn.Partitioned`."""
+    return is_nnx_variable(node) or _is_instance(node, "flax.core.meta", "AxisMetadata")
+
+
 def is_in_batch_stats(keys: KeyPath) -> bool:
     """Whether these keys lead into Linen's collection of running statistics."""
     return any(key in (DictKey("batch_stats"), GetAttrKey("batch_stats")) for key in keys)

@@ -56,6 +56,11 @@ def body(eqn: JaxprEqn) -> ClosedJaxpr | None:
     return found if len(found.in_avals) == len(eqn.invars) else None
 
 
+def count_unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+    """How many of a scan's operands or results have the same rank in its body."""
+    return sum(var.aval.ndim == aval.ndim for var, aval in zip(outer, inner, strict=True))
+
+
 def bind(eqn: JaxprEqn, operands: Sequence[object]) -> Sequence[jax.Array]:
     """Apply an equation's operation to other operands, and return its results."""
     given = eqn.primitive.get_bind_params(eqn.params)

@@ -76,7 +76,7 @@ def test_a_flax_convolution(window, inputs, use_bias):
 
     found = matrices(linen(Net(), jnp.zeros((1, *[8] * len(window), 4))))
     assert found.pop("Conv_0/kernel") == (1, inputs, 6)
-    assert len(found) == 1  # the other dense layer is the head
+    assert found == {"Dense_1/kernel": (1, 6, 7)}  # Dense_0 is built first, and runs last
 
 
 def test_an_nnx_model():
@@ -140,19 +140,51 @@ def test_a_bias_tells_the_axes(layer, expected):
 @pytest.mark.parametrize(
     "params",
     [
-        {"experts": (4, 8, 16)},
+        {"cube": (4, 8, 16)},
         {"dense": {"kernel": (4, 8, 16)}},
         {"dense": {"kernel": (8, 8, 16), "bias": (8, 16)}},
         {"conv": {"kernel": (3, 3, 3, 8, 16)}},
         {"conv": {"kernel": (6, 3, 8, 16)}},
+        {"layers": {"block_0": {"kernel": (3, 3, 8)}, "block_1": {"kernel": (3, 8, 8)}}},
         {"conv": {"weight": (16, 8, 3, 3)}},
         {"conv": {"w": (3, 3, 8, 3), "b": (3,)}},
     ],
 )
 def test_an_ambiguous_shape_is_refused_until_it_is_overridden(params):
-    with pytest.raises(ValueError, match=r"Pass plan=\{'.*': sgdx.Matrix"):
+    with pytest.raises(ValueError, match=r"model=.*\{'.*': sgdx.Matrix"):
         sgdx.plan(shaped(params))
     assert matrices(shaped(params), {"*": "adamw"}) == {}
+
+
+def test_one_error_lists_every_doubtful_weight():
+    params = shaped({"x": {"w1": (3, 8, 16), "u": (3, 16)}, "y": (2, 3, 4), "z": (4, 4)})
+    with pytest.raises(ValueError, match=r"'x/u'.*\n.*'x/w1'.*\n.*'y'.*\n.*model="):
+        sgdx.plan(params)
+
+
+@pytest.mark.parametrize(
+    ("params", "expected"),
+    [
+        (
+            {"lm_head.weight": (50, 8), "model.norm.weight": (8,), "h/0/up.weight": (9, 8)},
+            ["h/0/up.weight"],
+        ),
+        ({name: {"weight": (8, 9)} for name in ("output", "score", "shared")}, []),
+        ({"layer.0.attention.output.weight": (8, 8)}, ["layer.0.attention.output.weight"]),
+        (
+            {name: {"kernel": (8, 8)} for name in ("fc1", "fc2", "head")},
+            ["fc1/kernel", "fc2/kernel"],
+        ),
+        ({"mixer": {"kernel": (4, 1, 64), "bias": (64,)}}, []),
+        (
+            {"blocks": {"ln1_g": (6, 8), "ln1_b": (6, 8), "b1": (6, 9), "w1": (6, 8, 9)}},
+            ["blocks/w1"],
+        ),
+        ({"layers": {"shift": (6, 8), "up": (6, 8, 9)}}, ["layers/up"]),
+    ],
+)
+def test_names_and_neighbours_tell_the_matrices(params, expected):
+    assert [*matrices(shaped(params))] == expected
 
 
 def test_the_first_matching_override_holds():
@@ -169,6 +201,7 @@ def test_the_first_matching_override_holds():
         (["kernel"], "must map patterns"),
         ({"kernel": Matrix(0, 2)}, "different axes.*'kernel'"),
         ({"kernel": Matrix(1, -1)}, "different axes"),
+        ({"kernel": Matrix(split=(2, 1))}, "does not divide.*'kernel'"),
     ],
 )
 def test_a_bad_override_is_explained(overrides, message):

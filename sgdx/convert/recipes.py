@@ -10,7 +10,7 @@ from jax import Array
 
 from sgdx import _trees
 from sgdx._trees import PyTree
-from sgdx.convert import importers, to_optax, to_sgdx
+from sgdx.convert import importers, replanning, to_optax, to_sgdx
 from sgdx.convert.records import (
     ARRAY,
     Record,
@@ -24,6 +24,7 @@ from sgdx.engine.counting import Counted
 from sgdx.links.averaging import AverageState
 from sgdx.links.clipping import ClipState
 from sgdx.links.foreign import Transformation
+from sgdx.links.planned import PlannedState
 from sgdx.links.rounding import RoundingState
 from sgdx.state.format import PlateauState, State, records
 
@@ -115,6 +116,8 @@ def _taken(
         saved = saved | {"hyperparams": _hyperparameters(fresh.hyperparams, saved["hyperparams"])}
     if isinstance(fresh, optax.MultiStepsState):
         saved = saved | {"acc_grads": _accumulators(fresh.acc_grads, saved)}
+    if isinstance(fresh, PlannedState) and saved:
+        saved = {"inner_states": replanning.replanned(fresh, saved["inner_states"], params)}
     parts = {name: _filled(x, saved.get(name), params) for name, x in fields.items()}
     return parts[ARRAY] if ARRAY in parts else type(fresh)(**parts)
 

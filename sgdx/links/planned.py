@@ -6,20 +6,27 @@ import jax
 import optax
 
 from sgdx import _trees
-from sgdx._trees import PyTree
+from sgdx._trees import Path, PyTree
 from sgdx.engine.link import Link
 from sgdx.engine.optimizer import Direction
 from sgdx.engine.settings import static
 from sgdx.engine.updates import Updates
 from sgdx.links.foreign import Transformation, as_link
+from sgdx.links.fused import Fused, part_paths
 from sgdx.links.groups import Group, Partition
-from sgdx.rules.plan import Matrix, Overrides, Treatment, check_overrides, entries, vectors
+from sgdx.rules.plan import Matrix, Overrides, Treatment
+from sgdx.rules.plan.table import check_overrides, entries, vectors
+from sgdx.state.format import State
 
 
 class PlannedState(optax.PartitionState):
     """A partition's state with `count` and `learning_rate`, which its two groups share."""
 
-    __slots__ = ()
+    # On the result of `init` alone, how each matrix is read, for `convert_state`. Never saved.
+    matrices: Mapping[Path, Matrix] | None = None
+
+    def __getstate__(self) -> None:
+        return None
 
     @property
     def count(self) -> jax.Array:  # type: ignore[override]
@@ -44,19 +51,21 @@ class Planned(Partition):
             yield from super().groups(tree)
             return
         treatments, treedef = self.treatments(tree), jax.tree.structure(tree)
-        paths = [path for path, x in _trees.by_path(tree).items() if x is not None]
-        axes = dict(zip(paths, treatments, strict=True))
+        whole = _matrices(tree, treatments)
+        axes = {part: x.unsplit for path, x in whole.items() for part in part_paths(path, x)}
+        fused = {path: x for path, x in whole.items() if x.split}
 
         def with_axes(link: Link) -> Link:
             if not isinstance(link, Direction):
                 return link
-            return link.with_layout(axes=lambda path, _: axes[path])
+            link = link.with_layout(axes=lambda path, _: axes.get(path))
+            return Fused(link, fused) if fused else link
 
         matrices, others = self.links
         if self.decays_no_vectors:
             # From the whole tree, since only its neighbours show that a weight is stacked vectors.
             others = others.changed(
-                mask=jax.tree.unflatten(treedef, [not x for x in vectors(tree)])
+                mask=jax.tree.unflatten(treedef, [not x for x in vectors(tree, dict(self.labels))])
             )
         # A leaf that is not trained is in both groups, so that it does not matter if it is None.
         is_matrix = jax.tree.unflatten(treedef, [x != "adamw" for x in treatments])
@@ -64,13 +73,56 @@ class Planned(Partition):
         yield Group(self.names[0], matrices.mapped(with_axes), is_matrix)
         yield Group(self.names[1], others, is_other)
 
+    def first_state(self, params: PyTree) -> PyTree:
+        state = super().first_state(params)
+        if isinstance(state, PlannedState) and jax.tree.leaves(params):
+            state.matrices = _matrices(params, self.treatments(params))
+        return state
+
     def packed(self, states: Mapping[Hashable, PyTree]) -> PyTree:
         state = super().packed(states)
         return PlannedState(*state) if "matrices" in states else state
 
     def apply(self, updates: Updates, state: PyTree) -> tuple[Updates, PyTree]:
         updates.require_weights("the plan")
+        if isinstance(link := self.links[0], Direction):
+            self._check_state(link, updates, self.group_state(state, self.names[0]))
         return super().apply(updates, state)
+
+    def _check_state(self, link: Direction, updates: Updates, state: PyTree) -> None:
+        """Raise if the matrices' state was made under another plan."""
+        if not isinstance(state, State) or not state.moments or not updates.moving:
+            return
+        tree = updates.given()
+        matrices = _matrices(tree, self.treatments(tree))
+        held = {k: _trees.by_path(x) for k, x in link.layout.under_names(state.moments).items()}
+        paths = {path for column in held.values() for path, x in column.items() if x is not None}
+
+        def fits(path: Path, shape: tuple[int, ...]) -> bool:
+            if (matrix := matrices.get(path)) is None:
+                return not paths & {path, (*path, "0")}
+            layout = link.with_layout(axes=lambda *_: matrix.unsplit).layout
+            return all(
+                part in paths
+                and all(held[k][part].shape == layout.shape(k, own, part) for k in link.rule.shapes)
+                for part, own in zip(
+                    part_paths(path, matrix), matrix.part_shapes(shape), strict=True
+                )
+            )
+
+        if changed := [x for x in updates.moving if not fits(x.path, x.w.shape)]:
+            # Inside `shard_map`, the shapes may differ only because the weights are split.
+            updates.require_unsplit(link.rule.name)
+            raise ValueError(
+                "the state was made under another plan, or for other weights, at "
+                f"{', '.join(_trees.name(x.path) for x in changed)}. "
+                "sgdx.convert_state(state, optimizer, params) carries it over to this plan"
+            )
+
+
+def _matrices(tree: PyTree, treatments: list[Treatment | None]) -> dict[Path, Matrix]:
+    paths = [path for path, x in _trees.by_path(tree).items() if x is not None]
+    return {path: x for path, x in zip(paths, treatments, strict=True) if isinstance(x, Matrix)}
 
 
 def by_plan(matrices: Link, others: Transformation, plan: Overrides | None = None) -> Link:
@@ -79,12 +131,12 @@ def by_plan(matrices: Link, others: Transformation, plan: Overrides | None = Non
     Args:
         matrices: the optimizer of a `Rule` whose scope is "matrix". It gets each matrix in turn.
         others: a transformation of sgdx or optax, for the weights that the plan leaves to AdamW.
-        plan: overrides, as for `sgdx.plan`.
+        plan: a result of `sgdx.plan`, or overrides for it.
 
     >>> def unit_columns(g, s, lr):
     ...     return -lr * g / jnp.linalg.norm(g, axis=0, keepdims=True)
     >>> opt = by_plan(sgdx.from_rule(sgdx.Rule(unit_columns, scope="matrix"), 1.0), sgdx.sgd(0.25))
-    >>> w = {"conv": {"kernel": jnp.ones((2, 2, 1, 3)), "bias": jnp.ones(3)}}
+    >>> w = {"conv": {"kernel": jnp.ones((2, 2, 3)), "bias": jnp.ones(3)}}
     >>> new = opt.step(w, opt.init(w), w)[1]["conv"]
     >>> print(new["kernel"].max(), new["bias"].max())
     0.5 0.75

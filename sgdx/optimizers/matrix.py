@@ -40,7 +40,7 @@ def muon(
         adam_b1: β₁ for the weights that the plan leaves to AdamW.
         adam_b2: their β₂.
         adam_eps: their ε.
-        plan: overrides of `sgdx.plan`, which says which weights are matrices.
+        plan: which weights are matrices: a result of `sgdx.plan`, or overrides for it.
         weight_decay: λ; adds −ηλW to each step.
         mask: which weights decay, as for `from_rule`; by default all but gains and biases.
         multipliers, state_precision: as for `from_rule`.
@@ -91,7 +91,7 @@ def soap(
         refresh_every: the steps between updates of the bases, after the first ten steps.
         nesterov: whether the matrices have Nesterov's momentum, as in `nadam`.
         longest_side: a longer side of a matrix is not rotated. None stands for 10,000.
-        plan: overrides of `sgdx.plan`, which says which weights are matrices.
+        plan: which weights are matrices: a result of `sgdx.plan`, or overrides for it.
         weight_decay: λ; adds −ηλW to each step.
         mask: which weights decay, as for `from_rule`; by default all but gains and biases.
         state_precision: how Adam's moments are stored. The averages and bases keep 32 bits.

@@ -1,0 +1,92 @@
+"""`Fused`: shows a matrix optimizer the parts of each fused kernel as weights of their own."""
+
+from collections.abc import Callable, Mapping
+
+import jax
+
+from sgdx import _trees
+from sgdx._trees import Path, PyTree
+from sgdx.engine.evaluation import Evaluation
+from sgdx.engine.link import Link
+from sgdx.engine.optimizer import Direction
+from sgdx.engine.passes import Leaf
+from sgdx.engine.settings import static
+from sgdx.engine.updates import Unwritten, Updates
+from sgdx.rules.plan import Matrix
+from sgdx.state.rounding import Seeds, salts
+
+
+class Fused(Link):
+    """In the optimizer's state, a fused kernel has a tuple with an array for each part."""
+
+    link: Direction
+    matrices: Mapping[Path, Matrix] = static()
+
+    def first_state(self, params: PyTree) -> PyTree:
+        return self._link_for(params).first_state(self._in_parts(params))
+
+    def evaluate(self, state: PyTree, params: PyTree, found: Evaluation) -> Evaluation:
+        if self.link.rule.iterate is not None:
+            raise ValueError("eval_params cannot join the iterates of a split kernel's parts")
+        return self.link.evaluate(state, params, found)
+
+    def apply(self, updates: Updates, state: PyTree) -> tuple[Updates, PyTree]:
+        updates.require_dense(self.link.rule.name)
+        updates = updates.with_zeros().evaluated()[0]
+        params = self._in_parts(updates.params)
+        weights, leaves = _trees.by_path(params), list[Leaf]()
+        for leaf in updates.leaves:
+            for path, x in self._parts_of(leaf).items():
+                w = weights[path] if leaf.path in self.matrices else leaf.w
+                part = Leaf(
+                    len(leaves), path, weights[path], x, w, None, leaf.dtype, leaf.gradient_dtype
+                )
+                leaves.append(part.changed(when=updates.when))
+        seeds = Seeds(updates.seeds.key, salts(leaf.path for leaf in leaves))
+        treedef = _trees.flatten(params)[1]
+        inner = Updates(treedef, leaves, params, updates.keywords, seeds, updates.when)
+        inner, state = self._link_for(updates.params).apply(inner, state)
+        inner, arrays = inner.evaluated()
+        steps, done = dict(zip(weights, arrays, strict=True)), dict(enumerate(inner.leaves))
+        state = jax.tree.map(lambda x: x.tree(done) if type(x) is Unwritten else x, state)
+
+        def joined(leaf: Leaf) -> jax.Array | None:
+            if leaf.x is None or (matrix := self.matrices.get(leaf.path)) is None:
+                return steps.get(leaf.path)
+            parts: PyTree = [steps[path] for path in part_paths(leaf.path, matrix)]
+            return matrix.joined(parts, leaf.x)
+
+        return updates.replaced([*map(joined, updates.leaves)], self.link.rule.name), state
+
+    def _parts_of(self, leaf: Leaf) -> dict[Path, jax.Array | None]:
+        if (matrix := self.matrices.get(leaf.path)) is None:
+            return {leaf.path: leaf.x}
+        paths = part_paths(leaf.path, matrix)
+        if leaf.x is None:
+            return dict.fromkeys(paths)
+        return dict(zip(paths, matrix.parts(leaf.x), strict=True))
+
+    def _in_parts(self, params: PyTree) -> PyTree:
+        def parts(path: Path, w: PyTree) -> PyTree:
+            if (matrix := self.matrices.get(path)) is None:
+                return w
+            if isinstance(w, jax.ShapeDtypeStruct):
+                return tuple(w.update(shape=shape) for shape in matrix.part_shapes(w.shape))
+            return matrix.parts(w[...])
+
+        leaves, treedef = _trees.flatten(params)
+        return treedef.unflatten(map(parts, _trees.paths(treedef), leaves))
+
+    def _link_for(self, params: PyTree) -> Direction:
+        """A user's function is given the weights whole. Its value for a kernel covers the parts."""
+
+        def resolved(setting: PyTree | Callable[[PyTree], PyTree]) -> PyTree:
+            return setting(params) if _trees.is_function(setting) else setting
+
+        link = self.link
+        return link.changed(mask=resolved(link.mask), multipliers=resolved(link.multipliers))
+
+
+def part_paths(path: Path, matrix: Matrix) -> list[Path]:
+    """The paths under which a state holds a matrix's moments."""
+    return [(*path, str(i)) for i in range(len(matrix.split))] or [path]

@@ -1,0 +1,323 @@
+"""Follows each weight through a model's jaxpr, and notes how it is used."""
+
+import dataclasses
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.extend.core import JaxprEqn, Literal
+
+from sgdx import _jaxprs
+from sgdx._trees import PyTree, TreeDef, is_trainable
+from sgdx.rules.plan.views import Cut, View, cut, whole
+from sgdx.rules.rule import Shape
+
+
+class Product(NamedTuple):
+    """One multiplication by a weight. Each side has the weight's axes in each of its dimensions."""
+
+    inputs: tuple[Shape, ...]
+    outputs: tuple[Shape, ...]
+    kind: str
+
+
+@dataclasses.dataclass
+class Uses:
+    """What a model does with one weight.
+
+    Attributes:
+        products: the multiplications by it.
+        cuts: the slices that are taken of it, or of its layer's output.
+        batched: its axes over which a later layer has a matrix for each index.
+        facts: any of
+            "used"       some operation reads it
+            "lost"       it enters an operation that cannot be followed
+            "table"      rows are looked up in it
+            "added"      it is added to activations
+            "followed"   another matrix comes after it
+            "attention"  its output enters attention, or its input comes from there
+            "whole"      its output is used uncut, or the parts are added or joined again
+    """
+
+    products: list[Product] = dataclasses.field(default_factory=list)
+    cuts: set[Cut] = dataclasses.field(default_factory=set)
+    batched: set[int] = dataclasses.field(default_factory=set)
+    facts: set[str] = dataclasses.field(default_factory=set)
+
+
+class _Value(NamedTuple):
+    """What is known of an array.
+
+    Attributes:
+        views: the weights that it is, and the layers whose output it is.
+        layers: the weights whose products reach it with no other matrix between.
+        parts: the cuts of those products that it was computed from.
+        kinds: "weights" if it depends on any, "activation" if on a layer's output for the data,
+            "attended" if on a product of two activations since the last layer, and "one-hot".
+    """
+
+    views: frozenset[View] = frozenset()
+    layers: frozenset[int] = frozenset()
+    parts: frozenset[tuple[int, Cut]] = frozenset()
+    kinds: frozenset[str] = frozenset()
+
+    @property
+    def weights(self) -> list[View]:
+        return [view for view in self.views if not view.is_product]
+
+    def having(self, views: Iterable[View | None]) -> "_Value":
+        return self._replace(views=frozenset(view for view in views if view))
+
+    def without(self, kind: str) -> "_Value":
+        return self._replace(kinds=self.kinds - {kind})
+
+
+def _merged(values: Sequence[_Value]) -> _Value:
+    return _Value(*(frozenset().union(*field) for field in zip(*values, strict=True)))
+
+
+_ACTIVATION = frozenset({"weights", "activation"})
+_OPAQUE = {"pallas_call", "ffi_call", "pure_callback", "custom_partitioning"}
+_RESIZING = {"concatenate", "pad", "dynamic_slice", "all_gather"}
+
+
+def uses(model: Callable[[PyTree], object], params: PyTree) -> dict[int, Uses]:
+    """The uses of each leaf of `params`, by its position."""
+    treedef: TreeDef
+    leaves, treedef = jax.tree.flatten(params)
+    arrays = {i: x for i, x in enumerate(leaves) if hasattr(x, "shape") and hasattr(x, "dtype")}
+
+    def call(traced: dict[int, jax.Array]) -> None:
+        model(treedef.unflatten([traced.get(i, x) for i, x in enumerate(leaves)]))
+
+    def start(i: int, shape: Shape) -> _Value:
+        view = View(i, tuple(whole(size, axis) for axis, size in enumerate(shape)))
+        return _Value(frozenset({view}), kinds=frozenset({"weights"}))
+
+    walk = _Walk()
+    values = [start(i, x.shape) if is_trainable(x) else _Value() for i, x in arrays.items()]
+    walk.run(jax.make_jaxpr(call)(arrays), values)
+    return walk.uses
+
+
+def _shape(var: Any) -> Shape:
+    return getattr(var.aval, "shape", ())
+
+
+def _fitted(value: _Value, var: Any) -> _Value:
+    """A value as it enters or leaves a body, which may see one layer of a stack, or one shard."""
+    shape = _shape(var)
+    views = [view for view in value.views if len(view.dims) >= len(shape)]
+    return value.having(view.picked(range(-len(shape), 0), shape) for view in views)
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self.uses: dict[int, Uses] = defaultdict(Uses)
+
+    def note(self, fact: str, weights: Iterable[int | View]) -> None:
+        for weight in weights:
+            self.uses[weight.weight if isinstance(weight, View) else weight].facts.add(fact)
+
+    def run(self, jaxpr: Any, operands: Sequence[_Value]) -> list[_Value]:
+        jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+        known = {var: _fitted(x, var) for var, x in zip(jaxpr.invars, operands, strict=True)}
+
+        def read(var: Any) -> _Value:
+            return _Value() if isinstance(var, Literal) else known.get(var, _Value())
+
+        for eqn in jaxpr.eqns:
+            results = self.equation(eqn, [*map(read, eqn.invars)])
+            known.update(zip(eqn.outvars, results, strict=True))
+        return [*map(read, jaxpr.outvars)]
+
+    def equation(self, eqn: JaxprEqn, xs: list[_Value]) -> list[_Value]:
+        name, params = _jaxprs.name(eqn), _jaxprs.params(eqn)
+        if (results := self.nested(eqn, xs)) is not None:
+            return [*map(_fitted, results, eqn.outvars)]
+        self.note("used", _merged(xs).weights)
+        if name in ("dot_general", "ragged_dot_general"):
+            return [self.dot(eqn, *xs[:2])]
+        if name == "conv_general_dilated":
+            return [self.convolution(eqn, *xs)]
+        if name == "gather":
+            return [self.gather(eqn, *xs)]
+        if name == "split":
+            ends = itertools.pairwise([0, *itertools.accumulate(map(int, params["sizes"]))])
+            pairs = zip(ends, eqn.outvars, strict=True)
+            return [self.sliced(xs[0], {params["axis"]: x}, _shape(var)) for x, var in pairs]
+        if name == "slice" and set(params["strides"] or ()) <= {1}:
+            ends = zip(params["start_indices"], params["limit_indices"], strict=True)  # type: ignore[assignment]
+            ranges = {i: x for i, x in enumerate(ends) if x != (0, _shape(eqn.invars[0])[i])}
+            return [self.sliced(xs[0], ranges, _shape(eqn.outvars[0]))]
+        if name == "unstack":
+            axis, shape = params["axis"], _shape(eqn.outvars[0])
+            one = (*shape[:axis], 1, *shape[axis:])
+            rows = [self.sliced(xs[0], {axis: (i, i + 1)}, one) for i in range(len(eqn.outvars))]
+            return [x.having(view.reshaped(shape) for view in x.views) for x in rows]
+        if name in ("add", "sub", "concatenate", "stack"):
+            self.note_joins(xs)
+        result = _merged(xs)
+        if name == "eq":
+            result = result._replace(kinds=result.kinds | {"one-hot"})
+        elif len(xs) > 1:
+            result = result.without("one-hot")
+        return [result.having(self.moved(eqn, xs, _shape(var))) for var in eqn.outvars]
+
+    def nested(self, eqn: JaxprEqn, xs: list[_Value]) -> list[_Value] | None:
+        """The results of a call, a branch or a loop; None for any other equation."""
+        name, params = _jaxprs.name(eqn), _jaxprs.params(eqn)
+        if name == "optimization_barrier":
+            return xs
+        if body := params["jaxpr"] if name == "shard_map" else _jaxprs.body(eqn):
+            return self.run(body, xs)
+        if name == "cond":
+            branches = [self.run(branch, xs[1:]) for branch in params["branches"]]
+            return [*map(_merged, zip(*branches, strict=True))]
+        if name == "while":
+            body, xs, first = (
+                params["body_jaxpr"],
+                xs[params["cond_nconsts"] :],
+                params["body_nconsts"],
+            )
+            carried = len(eqn.outvars)
+        elif name == "scan":
+            body = params["jaxpr"]
+            carried = _jaxprs.count_unstacked(eqn.outvars, body.out_avals)
+            first = _jaxprs.count_unstacked(eqn.invars, body.in_avals) - carried
+        else:
+            return None
+        # A second turn shows what comes after the body's last layer.
+        carry = map(_merged, zip(xs[first:], self.run(body, xs)[:carried], strict=False))
+        return self.run(body, [*xs[:first], *carry, *xs[first + carried :]])
+
+    def moved(self, eqn: JaxprEqn, xs: list[_Value], shape: Shape) -> list[View | None]:
+        """The views in the result of an operation that is no product, lookup or slice."""
+        name, params = _jaxprs.name(eqn), _jaxprs.params(eqn)
+        views, operands = [view for x in xs for view in x.views], _merged(xs)
+        if not views or (name.startswith(("reduce_", "arg")) and "axes" in params):
+            return []
+        if name == "transpose":
+            return [view.picked(params["permutation"], shape) for view in views]
+        if name in ("reshape", "squeeze", "expand_dims") and not (
+            name == "reshape" and params["dimensions"]
+        ):
+            reshaped = [view.reshaped(shape) for view in views]
+            lost = [old for old, new in zip(views, reshaped, strict=True) if not new]
+            self.note("lost", [view for view in lost if not view.is_product])
+            return reshaped
+        if name == "broadcast_in_dim":
+            old = {new: i for i, new in enumerate(params["broadcast_dimensions"])}
+            return [view.picked(map(old.get, range(len(shape))), shape) for view in views]
+        if name == "stack":
+            dims: list[int | None] = [*range(len(shape) - 1)]
+            dims.insert(params["axis"], None)
+            return [view.picked(dims, shape) for view in views]
+        is_elementwise = all(
+            size in (1, new)
+            for var in eqn.invars
+            for size, new in zip(_shape(var), shape, strict=False)
+        )
+        if name in _OPAQUE or not (is_elementwise or name in _RESIZING or name == "slice"):
+            self.note("lost", operands.weights)
+            return []
+        if "activation" in operands.kinds and name != "dynamic_slice":
+            # A gain or a bias ends here: the result is no longer a weight.
+            self.note("added", operands.weights if name == "add" else ())
+            views = [view for view in views if view.is_product]
+        elif name in ("add", "concatenate") and any(
+            "weights" not in x.kinds and _shape(var) for x, var in zip(xs, eqn.invars, strict=True)
+        ):
+            # Likewise if it is added to the data itself.
+            views = []
+        return [view.resized(shape) for view in views if len(view.dims) == len(shape)]
+
+    def sliced(self, x: _Value, ranges: dict[int, tuple[int, int]], shape: Shape) -> _Value:
+        parts, views = set(x.parts), []
+        for view in x.views:
+            cuts = [c for dim, ends in ranges.items() if (c := cut(view.dims[dim], *ends))]
+            self.uses[view.weight].cuts.update(cuts)
+            if cuts and view.is_product:
+                parts.update((view.weight, c) for c in cuts)
+            else:
+                views.append(view.resized(shape))
+        return x.having(views)._replace(parts=frozenset(parts))
+
+    def note_joins(self, xs: list[_Value]) -> None:
+        """Parts that meet again, as the halves of a rotary embedding do, are not fused layers."""
+        for weight in {weight for x in xs for weight, _ in x.parts}:
+            each = {frozenset(part for part in x.parts if part[0] == weight) for x in xs}
+            self.note("whole", [weight] if len(each - {frozenset()}) > 1 else ())
+
+    def gather(self, eqn: JaxprEqn, x: _Value, indices: _Value) -> _Value:
+        numbers, shape = eqn.params["dimension_numbers"], _shape(eqn.outvars[0])
+        dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
+        kept = [dim for dim in range(len(_shape(eqn.invars[0]))) if dim not in dropped]
+        old = dict(zip(numbers.offset_dims, kept, strict=True))
+        views = [view.picked(map(old.get, range(len(shape))), shape) for view in x.weights]
+        # Whole matrices may be picked from a stack, as experts are.
+        tables = [view for view in views if len(view.axes(range(len(shape)))) < 2]
+        self.note("table", tables)
+        result = _merged([x, indices._replace(kinds=frozenset())]).having(set(views) - set(tables))
+        return result._replace(kinds=result.kinds | _ACTIVATION) if tables else result
+
+    def convolution(self, eqn: JaxprEqn, x: _Value, kernel: _Value) -> _Value:
+        outputs, channels, *window = eqn.params["dimension_numbers"].rhs_spec
+        has_one_channel = _shape(eqn.invars[1])[channels] == 1
+        is_depthwise = eqn.params["feature_group_count"] > 1 and has_one_channel
+        for view in kernel.weights:
+            sides = (view.axes([channels, *window]),), (view.axes([outputs]),)
+            kind = "depthwise" if is_depthwise else "convolution"
+            self.uses[view.weight].products.append(Product(*sides, kind))
+        return self.layer_output(x, kernel, [])
+
+    def dot(self, eqn: JaxprEqn, *xs: _Value) -> _Value:
+        ragged = eqn.params.get("ragged_dot_dimension_numbers")
+        summed, batch = ragged.dot_dimension_numbers if ragged else eqn.params["dimension_numbers"]
+        shapes, shape = [*map(_shape, eqn.invars[:2])], _shape(eqn.outvars[0])
+        groups = (), ragged.rhs_group_dimensions if ragged else ()
+        free = [
+            [dim for dim in range(len(shapes[i])) if dim not in (*summed[i], *batch[i], *groups[i])]
+            for i in (0, 1)
+        ]
+        if not summed[0]:
+            return _merged(xs).having(()).without("one-hot")
+        self.note("whole", [view for x in xs for view in x.views if view.is_product])
+        is_factored, outputs = all(x.weights for x in xs), []
+        for i, x in enumerate(xs):
+            other = xs[1 - i]
+            for view in x.weights:
+                sides = [
+                    tuple(filter(None, (view.axes([d]) for d in s[i]))) for s in (summed, free)
+                ]
+                # In x @ (a @ b), the inputs of a are those that are not summed here.
+                inputs, results = sides[::-1] if is_factored and i == 0 else sides
+                self.uses[view.weight].products.append(Product(inputs, results, "dense"))
+                self.note("table", [view] if "one-hot" in other.kinds else ())
+                self.note("attention", [view] if "attended" in other.kinds else ())
+                for earlier in other.views:
+                    if earlier.is_product and view.axes(batch[i]):
+                        self.uses[earlier.weight].batched.update(earlier.axes(batch[1 - i]))
+                own = [d if j == i else None for j in (0, 1) for d in free[j]]
+                if len(dims := [*batch[i], *own]) == len(shape):
+                    outputs.append(view.picked(dims, shape)._replace(is_product=True))
+        if is_factored:
+            layers = frozenset(view.weight for x in xs for view in x.weights)
+            return _Value(layers=layers | _merged(xs).layers, kinds=frozenset({"weights"}))
+        for i in 1, 0:
+            # A frozen matrix is a layer too, but the labels in a loss are not.
+            is_frozen = not xs[i].kinds & {"activation", "one-hot"} and free[i]
+            if xs[i].weights or (is_frozen and not xs[1 - i].weights):
+                return self.layer_output(xs[1 - i], xs[i], outputs)
+        both = _merged(xs)
+        if not all("activation" in x.kinds for x in xs):
+            return _Value(layers=both.layers, kinds=both.kinds - {"one-hot"})
+        self.note("attention", both.layers)
+        return _Value(layers=both.layers, kinds=_ACTIVATION | {"attended"})
+
+    def layer_output(self, x: _Value, matrix: _Value, views: list[View]) -> _Value:
+        self.note("followed", x.layers)
+        layers = matrix.layers | {view.weight for view in matrix.weights}
+        return _Value(frozenset(views), layers, kinds=_ACTIVATION)
