@@ -51,6 +51,10 @@ def is_expert(path: Path) -> bool:
     return mentions(path, "expert", "experts", "moe") and not mentions(path, "shared")
 
 
+def _is_lora(path: Path) -> bool:
+    return mentions(path, "lora") or _label(path) in (["a"], ["b"])
+
+
 class Names:
     """The names and shapes in a tree of weights. A layer is the node that holds a leaf.
 
@@ -184,34 +188,32 @@ class Names:
         return {node: self.stack_of(node, paths) for node, paths in self.below.items()}
 
     def stack_of(self, node: Path, paths: list[Path]) -> Shape | None:
+        """The axes that count layers in all the weights under a node; None if it does not show."""
         shapes = [self.shapes[path] for path in paths]
+
+        def shared(*choices: Shape) -> Shape | None:
+            for axes in choices:
+                is_inside = min(map(len, shapes)) > len(axes)
+                if is_inside and len({tuple(x[axis] for axis in axes) for x in shapes}) == 1:
+                    return axes
+            return None
+
         # A norm's scale is 1-D, so extra axes mean stacked layers.
-        gains = [len(self.shapes[path]) for path in paths if self.is_gain(path)]
-        count = max(min(gains) - 1, 0) if gains else 1
-        choices = [(0,), (1,)] if count == 1 else [tuple(range(count))]
-        shared = [
-            axes
-            for axes in choices
-            if min(map(len, shapes)) > count
-            and len({tuple(shape[axis] for axis in axes) for shape in shapes}) == 1
-        ]
-        # If both axes fit, the longer one is the width.
-        stack = min(shared, key=lambda axes: [shapes[0][axis] for axis in axes], default=None)
-        if gains:
-            return stack or ()
-        is_lora = len(paths) > 1 and all(
-            len(self.shapes[p]) == 3 and (mentions(p, "lora") or _label(p) in (["a"], ["b"]))
-            for p in paths
-        )
-        is_named = mentions(node[-1:], *_STACKS) and max(map(len, shapes)) > 2
+        if gains := [self.shapes[path] for path in paths if self.is_gain(path)]:
+            gain = min(gains, key=len)
+            if len(gain) == 2 and gain[0] > gain[1]:
+                return shared((1,), (0,)) or ()
+            return shared(tuple(range(len(gain) - 1))) or ()
+        if len(paths) > 1 and all(len(self.shapes[x]) == 3 and _is_lora(x) for x in paths):
+            return shared((0,), (1,))
+        if not mentions(node[-1:], *_STACKS) or max(map(len, shapes)) < 3:
+            return None
         # Numbered layers are not stacked, and convolutions share their window's length anyway.
-        is_unclear = any(
-            re.search(r"\d$", "".join(node[-1:]))
-            or re.fullmatch(r"(layers?|blocks?)?_?\d+", path[len(node)], re.IGNORECASE)
-            or mentions(path, "conv")
-            for path in paths
+        numbered = re.compile(r"(layers?|blocks?)?_?\d+", re.IGNORECASE)
+        is_unclear = node[-1][-1].isdigit() or any(
+            numbered.fullmatch(path[len(node)]) or mentions(path, "conv") for path in paths
         )
-        return stack if is_lora or (is_named and not is_unclear) else None
+        return None if is_unclear else shared((0,))
 
     # Kernels. Each method gives all the readings that it finds.
 
