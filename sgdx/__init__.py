@@ -49,6 +49,7 @@ from sgdx.rows.row_grad import row_grad, row_value_and_grad
 from sgdx.rules.plan import Matrix, plan
 from sgdx.rules.rule import Decay, Rule, sqrt, square
 from sgdx.state.format import State
+from sgdx.state.shardings import state_shardings
 from sgdx.training.fit import fit
 from sgdx.training.results import Checkpoint, DivergenceError, FitResult
 from sgdx.training.sweep import SweepResult, sweep
@@ -115,6 +116,7 @@ __all__ = [
     "soap",
     "sqrt",
     "square",
+    "state_shardings",
     "sweep",
     "theory",
 ]

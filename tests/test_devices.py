@@ -7,7 +7,6 @@ import re
 import chex
 import jax
 import jax.numpy as jnp
-import optax
 import pytest
 from jax import NamedSharding, P
 from jax.sharding import AxisType
@@ -83,15 +82,10 @@ def test_rows_of_sharded_tables_with_sharded_ids(kind):
 
 
 @pytest.mark.parametrize("precision", ["auto", "8bit"])
-def test_tree_map_params_gives_the_specs_for_shard_map(precision):
+def test_state_shardings_gives_the_specs_for_shard_map(precision):
     opt, (mesh, shardings) = sgdx.adam(0.1, state_precision=precision), shardings_on(AxisType.Auto)
-    specs = optax.tree_map_params(
-        opt,
-        lambda _, spec: spec,
-        jax.eval_shape(opt.init, WEIGHTS),
-        SPECS,
-        transform_non_params=lambda _: P(),
-    )
+    placed = sgdx.state_shardings(opt, jax.device_put(WEIGHTS, shardings))
+    specs = jax.tree.map(lambda sharding: sharding.spec, placed)
 
     @jax.jit
     @jax.shard_map(mesh=mesh, in_specs=(SPECS, SPECS), out_specs=(specs, SPECS))

@@ -14,6 +14,7 @@ from experiments.benchmark import (
     fitting,
     h100,
     interfaces,
+    meshes,
     recipes,
     rivals,
     skip_gram,
@@ -41,8 +42,8 @@ SECTIONS = {
     "training": interfaces.training,
     "switch": switch.switch,
 }
-# Only when asked for: this one needs the `h100` extra.
-OPTIONAL = {"h100": h100.h100}
+# Only when asked for: these need the `h100` extra.
+OPTIONAL = {"h100": h100.h100, "meshes": meshes.meshes}
 
 
 def main(arguments: Sequence[str]) -> None:

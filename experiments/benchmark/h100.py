@@ -12,6 +12,7 @@ import jax
 import numpy as np
 import optax
 from jax._src import xla_bridge
+from jax.sharding import AxisType
 
 import sgdx
 from experiments.benchmark import contenders, hlo, workloads
@@ -58,24 +59,28 @@ _OPTIONS: dict[str, Any] = {
 
 
 @functools.cache
-def _on_h100() -> jax.NamedSharding:
+def mesh_of(kind: AxisType = AxisType.Auto, **sizes: int) -> jax.sharding.Mesh:
+    """H100s to compile for, as in `mesh_of(fsdp=4, tensor=2)`."""
     jax.devices()  # loads the plugins
     describe: Any = xla_bridge._topology_factories["cuda"]
-    topology = describe("", target_config=_TARGET, topology="1x1x1")
-    mesh = jax.sharding.Mesh(np.array(topology._make_compile_only_devices()), ("x",))
-    return jax.NamedSharding(mesh, jax.P())
+    topology = describe("", target_config=_TARGET, topology=f"1x1x{math.prod(sizes.values())}")
+    devices = np.reshape(topology._make_compile_only_devices(), [*sizes.values()])
+    return jax.sharding.Mesh(devices, tuple(sizes), axis_types=(kind,) * len(sizes))
+
+
+def compile_for_h100(jitted: Any, *arguments: Any) -> Any:
+    # The matrix rules batch and iterate differently on a CPU.
+    with mock.patch("jax.default_backend", lambda: "gpu"):
+        return jitted.lower(*arguments).compile(_OPTIONS)
 
 
 def compiled(step: Callable[..., Any], inputs: Any, state: Any, params: Any) -> Any:
-    """`step(inputs, state, params)`, donated. The arguments need only shapes and types."""
+    """`step(inputs, state, params)` on one H100, donated. Shapes will do for the arguments."""
+    sharding = jax.NamedSharding(mesh_of(x=1), jax.P())
     arguments = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=_on_h100()),
-        (inputs, state, params),
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), (inputs, state, params)
     )
-    jitted = jax.jit(step, donate_argnums=(1, 2), keep_unused=True)
-    # The matrix rules batch differently on a CPU.
-    with mock.patch("jax.default_backend", lambda: "gpu"):
-        return jitted.lower(*arguments).compile(_OPTIONS)
+    return compile_for_h100(jax.jit(step, donate_argnums=(1, 2), keep_unused=True), *arguments)
 
 
 # Each takes sgdx or optax. A step is counted at its busiest, but "accumulating" at its idlest.

@@ -1,4 +1,4 @@
-"""Counts the kernels of a compiled program, and the bytes that they read and write."""
+"""Counts the kernels of a compiled program, and the bytes that they read, write and send."""
 
 import math
 import re
@@ -10,6 +10,14 @@ _INSTRUCTION = re.compile(r"(%\S+) = (.*?) ([a-z-]+)\((.*?)\)(.*)")
 _NAME = re.compile(r"%[\w.-]+")
 _TURNS = re.compile(r'"known_trip_count":\{"n":"(\d+)"')
 _FREE = {"bitcast", "constant", "get-tuple-element", "parameter", "tuple"}
+# What a device sends for each byte of a collective's operand, in a group of n.
+_SENT: dict[str, Callable[[int], float]] = {
+    "all-gather": lambda n: n - 1,
+    "all-reduce": lambda n: 2 * (n - 1) / n,
+    "all-to-all": lambda n: (n - 1) / n,
+    "collective-permute": lambda n: 1,
+    "reduce-scatter": lambda n: (n - 1) / n,
+}
 
 
 class Work(NamedTuple):
@@ -26,6 +34,7 @@ class _Instruction(NamedTuple):
     operands: list[str]
     called: list[str]
     turns: int
+    group: int
 
 
 _Computation = dict[str, _Instruction]
@@ -52,12 +61,44 @@ def work(text: str, branch: Callable[..., Any] = max) -> Work:
     return of(next(name for is_entry, name, _ in found if is_entry))
 
 
+def sent(text: str, devices: int) -> float:
+    """The bytes that one device sends. A loop of unknown length counts as one turn."""
+    found = _COMPUTATION.findall(text)
+    computations = {name: _parse(body) for _, name, body in found}
+
+    def of(name: str) -> float:
+        own, total = computations[name], 0.0
+        for x in own.values():
+            op = x.op.removesuffix("-start")
+            if op in _SENT:
+                size = sum(own[operand].size for operand in x.operands)
+                total += size * _SENT[op](x.group or devices)
+            elif not x.op.endswith("-done"):
+                total += x.turns * sum(of(y) for y in x.called if y in computations)
+        return total
+
+    return of(next(name for is_entry, name, _ in found if is_entry))
+
+
+def _group_size(attributes: str) -> int:
+    """How many devices take part in a collective; 0 if it does not say."""
+    if listed := re.search(r"replica_groups=\{\{([\d,]+)\}", attributes):
+        return listed[1].count(",") + 1
+    if tiled := re.search(r"replica_groups=\[\d+,(\d+)\]", attributes):
+        return int(tiled[1])
+    if named := re.search(r"replica_groups=mesh\[(.*?)\].*? \{(.*?)\}", attributes):
+        sizes = dict(re.findall(r"'(\w+)'=(\d+)", named[1]))
+        axes = re.findall(r"'(\w+)'(?::\(\d+\)(\d+))?", named[2])
+        return math.prod(int(part or sizes[axis]) for axis, part in axes)
+    return 0
+
+
 def _parse(body: str) -> _Computation:
     computation = {}
     for name, shapes, op, operands, rest in _INSTRUCTION.findall(body):
         turns = int(match[1]) if (match := _TURNS.search(rest)) else 1
         names = _NAME.findall(operands), _NAME.findall(rest)
-        computation[name] = _Instruction(op, _size(shapes), *names, turns)
+        computation[name] = _Instruction(op, _size(shapes), *names, turns, _group_size(rest))
     return computation
 
 

@@ -23,6 +23,7 @@ from sgdx.engine.write import Output, write
 from sgdx.kernel import support
 from sgdx.state.format import State, records
 from sgdx.state.rounding import Seeds, salts
+from sgdx.state.shardings import on_mesh_of
 
 
 class Link(Settings, optax.GradientTransformationExtraArgs):
@@ -43,7 +44,8 @@ class Link(Settings, optax.GradientTransformationExtraArgs):
         # `init` and `update` are the tuple's items, so they are built first and close over `self`.
         def init(params: PyTree) -> PyTree:
             """The state before the first step."""
-            return self._init(params)
+            with on_mesh_of(params):
+                return self._init(params)
 
         def update(
             updates: PyTree, state: PyTree, params: PyTree = None, **extra_args: object

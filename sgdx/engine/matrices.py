@@ -1,9 +1,11 @@
 """Runs a rule of matrix scope: leaves become batches of matrices, divided among the devices."""
 
 import functools
+import itertools
 import math
+import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -13,19 +15,26 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from sgdx import _trees
-from sgdx._trees import PyTree
-from sgdx.engine.passes import Bound, Leaf, call_compiled
+from sgdx._trees import PyTree, promoted
+from sgdx.engine import passes
+from sgdx.engine.passes import Bound, Leaf, Stored, call_compiled
+from sgdx.engine.scalars import narrowed
 from sgdx.engine.updates import Trees, Updates
-from sgdx.kernel.fuse import Arrays
+from sgdx.kernel.fuse import RESULT, Arrays
 from sgdx.kernel.portable import flat_index
+from sgdx.rules.orthogonal import Orthogonalizing
 from sgdx.rules.plan import Matrix
+from sgdx.rules.rule import Shape
 from sgdx.state.layout import Layout
+from sgdx.state.propagation import is_shared, sharded_by_uses, sharded_like, unaffected_by_uses
 from sgdx.state.rounding import Noise, Seeds
 
 # From this many elements, one CPU is faster on each matrix alone than on a batch.
 _LARGE = 256 * 256
 # A batch is padded to a multiple of the devices, but to no more than this many times its length.
 _MOST_PADDING = 4
+# An accelerator takes matrices of about this many elements in all at once. More need more memory.
+_AT_ONCE = 2**22
 
 
 class _Operands(NamedTuple):
@@ -44,14 +53,12 @@ def run(
     updates: Updates, layout: Layout, function: Bound, scalars: PyTree, trees: Trees
 ) -> tuple[Updates, Trees]:
     """Apply a stage to each matrix of each moving leaf, now: the new updates and stored trees."""
-    updates, stored, rule = updates.evaluated()[0], dict(updates.by_leaf(trees)), layout.rule
-    axes = {leaf.position: layout.matrix(leaf.path, leaf.x.shape) for leaf in updates.moving}
-    groups: dict[Hashable, list[Leaf]] = defaultdict(list)
-    for leaf in updates.moving:
-        sides = axes[leaf.position].shape(leaf.x.shape)[1:]
-        is_alone = math.prod(sides) >= _LARGE and _is_one_cpu(leaf.x)
-        types = tuple((name, x.dtype) for name, x in stored[leaf.position].items())
-        groups[sides, leaf.dtype, types, leaf.position if is_alone else None].append(leaf)
+    rule = layout.rule
+    if isinstance(rule.function, Orthogonalizing):
+        updates, trees = updates.add(function, scalars, trees)
+        updates = _orthogonalized(updates, layout, rule.function, scalars)
+        return updates.scaled(-scalars["lr"]), trees
+    updates, stored = updates.evaluated()[0], dict(updates.by_leaf(trees))
 
     def operands(leaf: Leaf) -> _Operands:
         arrays = stored[leaf.position]
@@ -64,24 +71,107 @@ def run(
         )
 
     done = []
-    for group in groups.values():
-        positions = tuple(leaf.position for leaf in group)
-        batch = Bound(_one_batch, (function, tuple(map(axes.get, positions)), positions))
-        before = [operands(leaf) for leaf in group]
-        gated = Bound(_keeping_shardings, (batch,))
-        after = call_compiled(gated, updates.seeds, before, scalars, updates.when)
-        for leaf, new in zip(group, after, strict=True):
+    for batch in _batches(updates.moving, layout, stored):
+        after = _advance(updates, layout, function, scalars, batch, list(map(operands, batch)))
+        for leaf, new in zip(batch, after, strict=True):
             stored[leaf.position] = new.stored | new.own_shaped
             done.append(leaf.changed(x=new.x))
     return updates.with_leaves(done), _trees.as_trees([*stored.values()], updates.treedef, trees)
+
+
+def _orthogonalized(
+    updates: Updates, layout: Layout, parts: Orthogonalizing, scalars: PyTree
+) -> Updates:
+    """For each batch, a pass updates the moments where they lie, and only its result travels."""
+    done: list[list[Leaf]] = []
+    for batch in _batches(updates.moving, layout, defaultdict(dict)):
+        if done and isinstance(batch[0].x, jax.core.Tracer) and not _is_one_cpu(batch[0].x):
+            done[-1], batch = _in_turn(done[-1], batch)
+        finish = Bound(_as_type, (parts.iterates_in(batch[0].dtype),))
+        # The write follows, and must not round with the same noise.
+        batch = passes.run(batch, finish, updates.seeds.shifted(0x2545F491))
+        before = [_Operands(leaf.x, None, {}, {}) for leaf in batch]
+        after = _advance(updates, layout, Bound(_on_matrix, (parts,)), scalars, batch, before)
+        done.append([leaf.changed(x=new.x) for leaf, new in zip(batch, after, strict=True)])
+    return updates.with_leaves(itertools.chain(*done))
+
+
+def _in_turn(*batches: list[Leaf]) -> list[list[Leaf]]:
+    """Makes each batch wait for the other's `x`, so that only one at a time holds temporaries."""
+    arrays = lax.optimization_barrier([[leaf.x for leaf in batch] for batch in batches])
+    return [
+        [leaf.changed(x=x) for leaf, x in zip(batch, own, strict=True)]
+        for batch, own in zip(batches, arrays, strict=True)
+    ]
+
+
+def _as_type(dtype: np.dtype, x: Array, *_: object) -> Arrays:
+    return {RESULT: x.astype(dtype)}
+
+
+def _on_matrix(
+    parts: Orthogonalizing, x: Array, w: None, stored: Arrays, values: PyTree, noise: Noise
+) -> tuple[Array, Arrays]:
+    with jax.numpy_dtype_promotion("standard"):
+        values = narrowed(values, promoted(jnp.float32, x.dtype))
+        return parts.on_matrix(x, values).astype(x.dtype), stored
+
+
+def _batches(leaves: Sequence[Leaf], layout: Layout, stored: Stored) -> Iterator[list[Leaf]]:
+    """Leaves whose matrices are alike, in batches just large enough to keep the devices busy."""
+    groups: dict[tuple[Shape, Hashable], list[tuple[Leaf, int]]] = defaultdict(list)
+    # The same weight of different layers is probably sharded alike, so those go together.
+    for leaf in sorted(leaves, key=lambda leaf: re.sub(r"\d", "", "/".join(leaf.path))):
+        shape = layout.matrix(leaf.path, leaf.x.shape).shape(leaf.x.shape)
+        is_alone = math.prod(shape[1:]) >= _LARGE and _is_one_cpu(leaf.x)
+        types = tuple((name, x.dtype) for name, x in stored[leaf.position].items())
+        kind = leaf.dtype, types, leaf.position if is_alone else None
+        groups[shape[1:], kind].append((leaf, shape[0]))
+    for (sides, _), group in groups.items():
+        mesh = jax.typeof(group[0][0].x).sharding.mesh
+        devices = mesh.size if is_shared(mesh) else 1
+        batch, count, left = [], 0, sum(own for _, own in group)
+        for leaf, own in group:
+            batch.append(leaf)
+            count, left = count + own, left - own
+            is_full = count >= devices * _at_once(sides) and -count % devices <= count / 3
+            if (is_full and left >= devices) or leaf is group[-1][0]:
+                yield batch
+                batch, count = [], 0
+
+
+def _at_once(sides: Shape) -> int:
+    """How many such matrices an accelerator takes at once."""
+    return max(_AT_ONCE // max(math.prod(sides), 1), 1)
 
 
 def _is_one_cpu(x: Array) -> bool:
     return jax.default_backend() == "cpu" and jax.typeof(x).sharding.mesh.size <= 1
 
 
+def _advance(
+    updates: Updates,
+    layout: Layout,
+    function: Bound,
+    scalars: PyTree,
+    batch: Sequence[Leaf],
+    before: list[_Operands],
+) -> list[_Operands]:
+    """A stage on each matrix of a batch's operands."""
+    axes = tuple(layout.matrix(leaf.path, leaf.x.shape) for leaf in batch)
+    advance = Bound(_one_batch, (function, axes, tuple(leaf.position for leaf in batch)))
+    weights = [leaf.x if leaf.w is None else leaf.w for leaf in batch]
+    gated = Bound(_keeping_shardings, (advance,))
+    return call_compiled(gated, updates.seeds, before, weights, scalars, updates.when)
+
+
 def _keeping_shardings(
-    advance: Bound, seeds: Seeds, before: list[_Operands], own_scalars: PyTree, when: Array | None
+    advance: Bound,
+    seeds: Seeds,
+    before: list[_Operands],
+    weights: list[Array],
+    own_scalars: PyTree,
+    when: Array | None,
 ) -> list[_Operands]:
     """A batch's results, sharded like its operands. Unless `when` holds, no work is done."""
     scalars = own_scalars, seeds
@@ -92,17 +182,17 @@ def _keeping_shardings(
         return lax.cond(when, advance, lambda before, _: before, before, scalars)
 
     mesh = jax.typeof(before[0].x).sharding.mesh
+    # The batch's sharding must not spread to the moments, nor to the weights.
+    operands = jax.tree.map(unaffected_by_uses, before)
     if mesh.explicit_axes:
         shardings = jax.tree.map(lambda x: jax.typeof(x).sharding.update(mesh=mesh), before)
         with jax.sharding.use_abstract_mesh(mesh):
             automatic = jax.sharding.auto_axes(gated, out_sharding=shardings)
-            return automatic(before, scalars, when)
-    after = gated(before, scalars, when)
-    if mesh.size <= 1:
-        return after
-    # A select passes its operands' sharding on. The barrier keeps XLA from folding it away first.
-    never = lax.optimization_barrier(np.False_)
-    return jax.tree.map(functools.partial(lax.select, never), before, after)
+            after = automatic(operands, scalars, when)
+    else:
+        after = gated(operands, scalars, when)
+    likes = [old._replace(x=w) for old, w in zip(before, weights, strict=True)]
+    return jax.tree.map(sharded_like, likes, after)
 
 
 def _one_batch(
@@ -143,7 +233,11 @@ def _map(
         # On a CPU a loop is as fast, and jaxlib's batched LAPACK calls can deadlock its threads.
         if jax.default_backend() == "cpu":
             return lax.map(lambda item: function(item, shared), batch)
-        return jax.vmap(function, (0, None))(batch, shared)
+        count, most = len(batch[0].x), _at_once(x.shape[1:])
+        together = jax.vmap(lambda item: function(item, shared))
+        if count < 2 * most or mesh.manual_axes:
+            return together(batch)
+        return _in_place(together, batch, max(n for n in range(1, 2 * most) if count % n == 0))
 
     mesh, devices = jax.typeof(x).sharding.mesh, 1
     names: list[str] = []
@@ -154,10 +248,40 @@ def _map(
         return mapped(batch, shared)
     padding = (0, -len(x) % devices)
     batch = jax.tree.map(lambda y: jnp.pad(y, [padding] + [(0, 0)] * (y.ndim - 1)), batch)
+    # One axis of the mesh moves at a time, by an all-to-all. Given more, XLA would replicate.
+    route = [
+        jax.NamedSharding(mesh, jax.P(tuple(names[: i + 1]), *[jax.P.UNCONSTRAINED] * 2))
+        for i in range(len(names))
+    ]
     spec = jax.P(tuple(names))
-    return jax.shard_map(
+    on_each = jax.shard_map(
         mapped, mesh=mesh, in_specs=(spec, jax.P()), out_specs=spec, check_vma=False
-    )(batch, shared)
+    )
+    # Padding is added and removed where the stack is not yet split, so that it sends nothing.
+    stack = _moved(jax.tree.map(unaffected_by_uses, batch[0]), route)
+    stack = _moved(on_each((stack, batch[1]), shared), route[::-1])
+    return jax.tree.map(sharded_by_uses, stack)
+
+
+def _in_place(
+    function: Callable[..., _Operands], batch: tuple[_Operands, ArrayLike], size: int
+) -> _Operands:
+    """`function` on `size` matrices at a time. `lax.map` would need a second stack for results."""
+    stack, places = batch
+
+    def turn(i: Array, done: _Operands) -> _Operands:
+        operands = done._replace(w=stack.w), places
+        part = jax.tree.map(lambda y: lax.dynamic_slice_in_dim(y, i * size, size), operands)
+        put = functools.partial(lax.dynamic_update_slice_in_dim, start_index=i * size, axis=0)
+        return jax.tree.map(put, done, function(part))
+
+    return lax.fori_loop(0, len(stack.x) // size, turn, stack._replace(w=None))
+
+
+def _moved(stack: _Operands, route: Sequence[jax.NamedSharding]) -> _Operands:
+    """The arrays that are shaped like the weights, after each of these shardings in turn."""
+    moved = functools.reduce(lax.with_sharding_constraint, route, stack._replace(own_shaped={}))
+    return moved._replace(own_shaped=stack.own_shaped)
 
 
 # Compiled, so that it is traced once for each shape.

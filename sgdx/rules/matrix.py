@@ -3,13 +3,16 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Mapping
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from sgdx._trees import promoted
 from sgdx.rules.arithmetic import adam, nadam
 from sgdx.rules.orthogonal import (
     POLAR_EXPRESS,
+    Orthogonalizing,
     adjoint,
     normalized,
     orthogonalize,
@@ -25,12 +28,21 @@ _SETTLING_STEPS = 10
 _LARGEST_RMS = 1.4
 
 
-def muon(g: Array, s: Moments, lr: Array, momentum: Decay, nesterov: bool) -> Array:
-    s.m = momentum.average(s.m, g)
-    x = momentum.average(s.m, g) if nesterov else s.m
-    x = orthogonalize(normalized(x) / 1.01, POLAR_EXPRESS)
-    # The elements then have a root mean square of 0.2, as is typical of AdamW's.
-    return -lr * 0.2 * math.sqrt(max(g.shape)) * x
+@dataclasses.dataclass(frozen=True)
+class _Muon(Orthogonalizing):
+    __name__ = "muon"
+
+    def __call__(self, g: Array, s: Moments, momentum: Decay, nesterov: bool) -> Array:
+        s.m = momentum.average(s.m, g)
+        return momentum.average(s.m, g) if nesterov else s.m
+
+    def on_matrix(self, x: Array, values: Mapping[str, Array]) -> Array:
+        x = orthogonalize(normalized(x, to=1 / 1.01), POLAR_EXPRESS)
+        # The elements then have a root mean square of 0.2, as is typical of AdamW's.
+        return 0.2 * math.sqrt(max(x.shape)) * x.astype(promoted(jnp.float32, x.dtype))
+
+
+muon = _Muon()
 
 
 def soap(

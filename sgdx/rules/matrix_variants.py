@@ -2,20 +2,21 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from jax import Array, lax
 
 from sgdx import _checks
+from sgdx._trees import promoted
 from sgdx.rules.arithmetic import look_ahead
-from sgdx.rules.orthogonal import normalized, orthogonalize
+from sgdx.rules.orthogonal import Orthogonalizing, normalized, orthogonalize
 from sgdx.rules.rule import Decay, Moments, Rule
 
 
 @dataclasses.dataclass(frozen=True)
-class Muon:
+class Muon(Orthogonalizing):
     """A rule's function. Without `rms`, a step is scaled by √max(1, outputs / inputs)."""
 
     coefficients: tuple[tuple[float, ...], ...]
@@ -25,7 +26,6 @@ class Muon:
         self,
         g: Array,
         s: Moments,
-        lr: Array,
         beta: Decay,
         eps: Array,
         nesterov: bool,
@@ -34,20 +34,25 @@ class Muon:
     ) -> Array:
         s.m = beta.average(s.m, g)
         if self.is_torch:
-            x = beta.average(s.m, g) if nesterov else s.m
-            x = normalized(x, floor=eps)
-        else:
-            x = look_ahead(g, s.m, beta) if nesterov else beta.debias(s.m)
-            x = normalized(x, eps=eps)
+            return beta.average(s.m, g) if nesterov else s.m
+        return look_ahead(g, s.m, beta) if nesterov else beta.debias(s.m)
+
+    def on_matrix(self, x: Array, values: Mapping[str, Array]) -> Array:
+        eps, rms, repeats = values["eps"], values.get("rms"), values.get("repeats")
+        x = normalized(x, floor=eps) if self.is_torch else normalized(x, eps=eps)
         if repeats is None:
             x = orthogonalize(x, self.coefficients)
         else:
             x = lax.fori_loop(
                 0, repeats.astype(int), lambda _, x: orthogonalize(x, self.coefficients), x
             )
-        inputs, outputs = g.shape
+        inputs, outputs = x.shape
         scale = math.sqrt(max(1, outputs / inputs) if rms is None else max(inputs, outputs))
-        return -lr * scale * (1 if rms is None else rms) * x
+        return scale * (1 if rms is None else rms) * x.astype(promoted(np.float32, x.dtype))
+
+    def iterates_in(self, dtype: np.dtype) -> np.dtype:
+        # torch iterates in bfloat16, and optax does not.
+        return super().iterates_in(dtype) if self.is_torch else dtype
 
 
 def muon_rule(

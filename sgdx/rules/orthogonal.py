@@ -1,11 +1,13 @@
 """Matrix products for the matrix rules, and the iteration that makes a matrix orthogonal."""
 
+import abc
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -29,9 +31,32 @@ _ABOVE_HIGH = {"highest", "float32", "F32_F32_F32", "F64_F64_F64", "TF32_TF32_F3
 _ABOVE_HIGH |= {"BF16_BF16_F32_X6", "BF16_BF16_F32_X9"}
 
 
+class Orthogonalizing(abc.ABC):
+    """A rule's function in two parts, so that on a mesh its moments need not travel.
+
+    The call is elementwise: it updates the moments and returns a direction. It names all the
+    hyperparameters, those of `on_matrix` too. The step is −lr · `on_matrix(direction)`.
+    """
+
+    __call__: Callable[..., Array]
+
+    @abc.abstractmethod
+    def on_matrix(self, x: Array, values: Mapping[str, Array]) -> Array:
+        """From one matrix of the direction, in the type `iterates_in`, and the hyperparameters."""
+
+    def iterates_in(self, dtype: np.dtype) -> np.dtype:
+        """The type of the iteration, given that of the other arithmetic."""
+        is_faster = dtype == np.float32 and jax.default_backend() != "cpu"
+        return np.dtype(jnp.bfloat16) if is_faster and not _wants_full_precision() else dtype
+
+
+def _wants_full_precision() -> bool:
+    return jax.config.values["jax_default_matmul_precision"] in _ABOVE_HIGH
+
+
 def product(*matrices: Array) -> Array:
     """From left to right. A TPU's default precision is bfloat16, too coarse for these rules."""
-    precision = None if jax.config.values["jax_default_matmul_precision"] in _ABOVE_HIGH else "high"
+    precision = None if _wants_full_precision() else "high"
     return functools.reduce(functools.partial(jnp.matmul, precision=precision), matrices)
 
 
@@ -61,12 +86,14 @@ def orthonormal_columns(x: Array) -> Array:
     return (in_turn if jax.default_backend() == "cpu" else q)(columns)
 
 
-def normalized(x: Array, floor: ArrayLike = 0.0, eps: ArrayLike = 0.0) -> Array:
-    """x / (max(‖x‖, floor) + eps), for x of any size. Zeros stay zeros."""
+def normalized(x: Array, floor: ArrayLike = 0.0, eps: ArrayLike = 0.0, to: float = 1.0) -> Array:
+    """to · x / (max(‖x‖, floor) + eps), for x of any size. Zeros stay zeros."""
+    if x.dtype == jnp.bfloat16:
+        return normalized(x.astype(jnp.float32), floor, eps, to).astype(x.dtype)
     unit = _largest(x)
     x = x / unit
     norm = jnp.maximum(sqrt(square(x).sum()), floor / unit.real) + eps / unit.real
-    return x / jnp.where(norm == 0, 1, norm)
+    return x / jnp.where(norm == 0, 1, norm / to)
 
 
 def _largest(x: Array, axis: int | None = None) -> Array:
@@ -80,6 +107,8 @@ def orthogonalize(x: Array, coefficients: Coefficients) -> Array:
     """Newton-Schulz steps, which move singular values in (0, 1] towards 1."""
     if x.shape[0] > x.shape[1]:
         return orthogonalize(x.T, coefficients).T
+    if x.dtype == jnp.bfloat16:
+        return functools.reduce(_bfloat16_step, coefficients, x)
     # The Gram form saves work on a wide matrix. Rounding gives XXᵀ negative eigenvalues, which
     # the steps magnify, so it starts afresh after two steps and then after every three.
     is_wide = x.shape[1] >= 1.5 * x.shape[0]
@@ -87,6 +116,15 @@ def orthogonalize(x: Array, coefficients: Coefficients) -> Array:
     for start, end in zip(starts, [*starts[1:], None], strict=True):
         x = product(_factor(symmetric(x, x), coefficients[start:end]), x)
     return x
+
+
+def _bfloat16_step(x: Array, coefficients: Sequence[float]) -> Array:
+    """The plain form, as bfloat16 is too coarse for the Gram form. Each line rounds once."""
+    a, b, c = coefficients
+    times = functools.partial(jnp.matmul, precision="default", preferred_element_type=jnp.float32)
+    gram = times(x, x.T).astype(x.dtype)
+    terms = (b * gram.astype(jnp.float32) + c * times(gram, gram)).astype(x.dtype)
+    return (a * x.astype(jnp.float32) + times(terms, x)).astype(x.dtype)
 
 
 def _factor(gram: Array, coefficients: Coefficients) -> Array:

@@ -84,7 +84,8 @@ def zeros_like(w: Any, dtype: np.dtype, shape: tuple[int, ...] | None = None) ->
         w = w[...]
     if isinstance(w, jax.core.Tracer) and jax.typeof(w).memory_space == jax.memory.Space.Device:
         # Under `jit`, `jnp.zeros_like` would be replicated. These zeros are sharded like `w`.
-        return jnp.where(False, w, 0).real.astype(dtype)
+        # Without the barrier, XLA for GPUs would fold the select before it spreads shardings.
+        return jnp.where(jax.lax.optimization_barrier(np.False_), w, 0).real.astype(dtype)
     if isinstance(w, jax.ShapeDtypeStruct):
         return jnp.zeros(w.shape, dtype, device=w.sharding)
     if isinstance(w, jax.Array) and jax.typeof(w).memory_space != jax.memory.Space.Device:

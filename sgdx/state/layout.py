@@ -16,6 +16,7 @@ from sgdx.rules.rule import Rule, Shape
 from sgdx.state import storage
 from sgdx.state.format import zeros_like
 from sgdx.state.moments import assigned
+from sgdx.state.shardings import spread_zeros
 from sgdx.state.storage import CODES, Precision
 
 
@@ -107,6 +108,7 @@ class Layout:
 
     def first_moments(self, params: PyTree, initial: Mapping[str, ArrayLike]) -> dict[str, PyTree]:
         """The state's trees before the first step: zeros, but for the `initial` values."""
+        spread = self.rule.shapes if self.rule.scope == "matrix" else ()
 
         def arrays(path: Path, w: Array) -> dict[str, Array]:
             dtype, shape = _trees.dtype_of(w), getattr(w, "shape", ())
@@ -115,7 +117,12 @@ class Layout:
                     f"the weight at {_trees.name(path)} is {dtype}; sgdx trains 16 bits and wider"
                 )
             dtypes = self.dtypes_for(dtype, shape).items()
-            zeros = {name: zeros_like(w, x, self.shape(name, shape, path)) for name, x in dtypes}
+            zeros = {
+                name: (spread_zeros if name in spread else zeros_like)(
+                    w, x, self.shape(name, shape, path)
+                )
+                for name, x in dtypes
+            }
             return assigned(self.rule, zeros, initial, path) if initial else zeros
 
         leaves, treedef = _trees.flatten(params)

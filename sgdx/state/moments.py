@@ -13,6 +13,8 @@ from sgdx._trees import Path, promoted
 from sgdx.kernel.portable import flat_index
 from sgdx.rules.rule import Rule
 from sgdx.state import storage
+from sgdx.state.format import zeros_like
+from sgdx.state.propagation import sharded_like, unaffected_by_uses
 from sgdx.state.rounding import Noise, salts
 from sgdx.state.storage import CODES
 
@@ -56,10 +58,9 @@ class StoredMoments:
                 f"the rule assigns shape {value.shape} to s.{name}, which has shape {old.shape}; "
                 f"give it a shape of its own with Rule(..., shapes={{{name!r}: ...}})"
             )
-        sharding = jax.typeof(old).sharding
-        if name in self._rule.shapes and self._rule.scope == "leaf" and sharding.mesh.explicit_axes:
-            # A sum along one axis inherits the others' sharding, but a state must keep its type.
-            value = jax.sharding.reshard(value, sharding)
+        if name in self._rule.shapes and self._rule.scope == "leaf":
+            # A sum along one axis inherits the others' sharding, but a state must keep its own.
+            value = sharded_like(self._stored[name], value)
         if CODES not in self._stored:
             dtype = self._stored[name].dtype
             self._hold(name, storage.encode(self._rule, name, value, old, dtype, *self._rounding))
@@ -71,6 +72,8 @@ class StoredMoments:
 
     def _hold(self, key: str, array: Array) -> None:
         self._stored[key] = array
+        if key in self._rule.shapes and self._rule.scope == "leaf":
+            array = unaffected_by_uses(array)
         values = storage.from_codes(self._rule, array) if key == CODES else {key: array}
         for name, value in values.items():
             is_signed = storage.is_signed(self._rule.moments[name])
@@ -118,5 +121,5 @@ def _assigned(
     for name, value in values.items():
         old = getattr(s, name)
         # Added to zeros, so that it is sharded like them.
-        setattr(s, name, jnp.where(False, old, 0) + value.astype(old.dtype))
+        setattr(s, name, zeros_like(old, old.dtype) + value.astype(old.dtype))
     return stored_moments(s)

@@ -1,0 +1,150 @@
+"""Where a state's arrays lie on a mesh."""
+
+import contextlib
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array, NamedSharding, P
+
+from sgdx._trees import PyTree
+from sgdx.rules.rule import Shape
+from sgdx.state.format import State, records, zeros_like
+from sgdx.state.propagation import is_shared
+
+
+def state_shardings(
+    opt: optax.GradientTransformation, params: PyTree, *, over: str | Sequence[str] | None = None
+) -> PyTree:
+    """A sharding for each array of `opt.init(params)`, for `out_shardings` or a checkpoint.
+
+    An array shaped like its weight is sharded like it. A matrix rule's arrays of other shapes, such
+    as SOAP's bases, are split over the whole mesh. The rest are replicated. Nothing is allocated.
+
+    Args:
+        opt: a transformation of sgdx or optax.
+        params: the weights, or `jax.ShapeDtypeStruct`s that have their shardings.
+        over: an axis of the mesh, or several, over which to split each weight's state as well
+            (ZeRO-1). An array with no dimension that the axis divides stays as it was.
+
+    >>> mesh = jax.make_mesh((1,), ("data",), (jax.sharding.AxisType.Auto,))
+    >>> w = jax.ShapeDtypeStruct((8, 4), "float32", sharding=jax.NamedSharding(mesh, jax.P()))
+    >>> shardings = state_shardings(sgdx.adam(), w, over="data")
+    >>> tuple(shardings.moments["m"].spec), tuple(shardings.count.spec)
+    (('data',), ())
+    """
+    names = (over,) if isinstance(over, str) else tuple(over or ())
+    weights = dict(jax.tree.leaves_with_path(params))
+    given = [w.sharding for w in weights.values() if getattr(w, "sharding", None)]
+    if not given:
+        raise ValueError(
+            "state_shardings needs weights that have shardings: arrays outside jit, or "
+            "jax.ShapeDtypeStruct(shape, dtype, sharding=...)"
+        )
+    mesh = next((x.mesh for x in given if isinstance(x, NamedSharding)), None)
+    axes = mesh.axis_names if mesh else ()
+    if not set(names) <= set(axes):
+        raise ValueError(f"over={over!r} must name axes of the weights' mesh, which has {axes}")
+    state, spread_out = _shapes_of_state(opt, params)
+    if mesh is None:
+        return jax.tree.map(lambda _: given[0], state)
+    replicated = NamedSharding(mesh, P())
+
+    def sharding(path: tuple[Any, ...], x: jax.ShapeDtypeStruct) -> NamedSharding:
+        if path in spread_out:
+            return spread(mesh, x.shape)
+        # A state holds trees like the weights, so an array's path ends with that of its weight.
+        for w in (weights[path[i:]] for i in range(len(path) + 1) if path[i:] in weights):
+            # L-BFGS keeps a history, with an axis before those of the weight.
+            extra = x.ndim - np.ndim(w)
+            if x.shape[extra:] == np.shape(w):
+                own = getattr(w, "sharding", None)
+                own = own if isinstance(own, NamedSharding) else replicated
+                return _split(own.update(spec=P(*[None] * extra, *own.spec)), x.shape, names)
+        return replicated
+
+    return jax.tree.map_with_path(sharding, state)
+
+
+def _shapes_of_state(
+    opt: optax.GradientTransformation, params: PyTree
+) -> tuple[PyTree, set[tuple[Any, ...]]]:
+    """The state's shapes, and the paths of the matrix rules' arrays of their own shapes."""
+    paths: set[tuple[Any, ...]] = set()
+
+    def init(params: PyTree) -> PyTree:
+        state = opt.init(params)
+        layouts = (
+            (x.moments, getattr(x.made_by, "layout", None))
+            for x in records(state)
+            if isinstance(x, State)
+        )
+        trees = [
+            moments[layout.key(name)]
+            for moments, layout in layouts
+            if layout and layout.rule.scope == "matrix"
+            for name in layout.rule.shapes
+        ]
+        ids = set(map(id, jax.tree.leaves(trees)))
+        paths.update(path for path, x in jax.tree.leaves_with_path(state) if id(x) in ids)
+        return state
+
+    return jax.eval_shape(init, params), paths
+
+
+def spread(mesh: Any, shape: Shape) -> NamedSharding:
+    """Over as much of the mesh as divides the shape. The first dimensions are preferred."""
+    names = (name for name, size in mesh.shape.items() if size > 1)
+    return _split(NamedSharding(mesh, P()), shape, names)
+
+
+def _split(sharding: NamedSharding, shape: Shape, names: Iterable[str]) -> NamedSharding:
+    """Adds each of these axes of the mesh, if it is unused, to the first dimension it divides."""
+    sizes = sharding.mesh.shape
+    for name in names:
+        spec = [(x,) if isinstance(x, str) else tuple(x or ()) for x in sharding.spec]
+        if any(name in axes for axes in spec):
+            continue
+        for i, length in enumerate(shape):
+            spec += [()] * (i + 1 - len(spec))
+            if length % math.prod(sizes[axis] for axis in (*spec[i], name)) == 0:
+                spec[i] += (name,)
+                sharding = sharding.update(spec=P(*(axes or None for axes in spec)))
+                break
+    return sharding
+
+
+def spread_zeros(w: Any, dtype: np.dtype, shape: Shape) -> Array:
+    """Zeros of any shape, spread over the mesh of a weight."""
+    is_traced = isinstance(w, jax.core.Tracer)
+    sharding = jax.typeof(w).sharding if is_traced else getattr(w, "sharding", None)
+    if not isinstance(sharding, NamedSharding) or not is_shared(sharding.mesh):
+        return jnp.zeros(shape, dtype)
+    mesh, sharding = sharding.mesh, spread(sharding.mesh, shape)
+    if not is_traced:
+        return jnp.zeros(shape, dtype, device=sharding)
+    # Made from the weight, or `jit` would drop that argument, and with it the mesh's devices.
+    zeros = jnp.broadcast_to(zeros_like(w, dtype).sum(), shape)
+    if mesh.explicit_axes:
+        explicit = _split(sharding.update(spec=P()), shape, mesh.explicit_axes)
+        return jax.sharding.reshard(zeros, explicit if mesh.auto_axes else sharding)
+    return jax.lax.with_sharding_constraint(zeros, sharding)
+
+
+def on_mesh_of(params: PyTree) -> contextlib.AbstractContextManager[object]:
+    """A context in which new arrays, such as a count, are replicated on the weights' mesh.
+
+    A step returns them so. If they began on one device, the second step would be compiled again.
+    """
+    arrays = [w for w in jax.tree.leaves(params) if isinstance(w, jax.Array)]
+    if any(isinstance(w, jax.core.Tracer) for w in arrays):
+        return contextlib.nullcontext()
+    meshes = {getattr(w.sharding, "mesh", None) for w in arrays if w.committed}
+    mesh = meshes.pop() if len(meshes) == 1 else None
+    if mesh is None or mesh.size == 1 or isinstance(jnp.zeros(()), jax.core.Tracer):
+        return contextlib.nullcontext()
+    return jax.set_mesh(mesh)
