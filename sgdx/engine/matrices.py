@@ -285,7 +285,7 @@ def _moved(stack: _Operands, route: Sequence[jax.NamedSharding]) -> _Operands:
 
 
 # Compiled, so that it is traced once for each shape.
-@jax.jit(static_argnums=0)
+@functools.partial(jax.jit, static_argnums=0)
 def _one_matrix(function: Bound, item: tuple[_Operands, Array], shared: PyTree) -> _Operands:
     (matrix, (position, place)), (scalars, (key, salts)) = item, shared
     index = flat_index(matrix.x.shape) + place * np.uint32(matrix.x.size)

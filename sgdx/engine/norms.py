@@ -1,6 +1,7 @@
 """A rule's `norm_of`. Each norm gets a pass of its own, so the rule's last pass is elementwise."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -82,7 +83,7 @@ def _count(function: Bound, leaf: Leaf, stored: Arrays, scalars: PyTree) -> int:
     return len(_measured_arrays.eval_shape(function, x, own, scalars))
 
 
-@jax.jit(static_argnums=0)
+@functools.partial(jax.jit, static_argnums=0)
 def _measured_arrays(
     function: Callable[..., Any], x: Array, stored: Arrays, scalars: PyTree
 ) -> list[Array]:

@@ -243,7 +243,7 @@ def _each_norm(fused: Fused, arrays: Stored, is_plain: bool) -> dict[int, Array]
     return {i: _root([fused.totals({i: own})], own["x"].size) for i, own in arrays.items()}
 
 
-@jax.jit(static_argnums=1)
+@functools.partial(jax.jit, static_argnums=1)
 def _root(sums: list[Arrays], size: int = 0) -> Array:
     def total(name: str) -> Array:
         return functools.reduce(jnp.add, (x[name].astype(float) for x in sums))

@@ -1,5 +1,6 @@
 """A rule on one leaf: the stage that takes its step, and the point that it evaluates."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -82,7 +83,7 @@ def _limited(g: Array, rule: Rule, stored: Arrays) -> Array:
     return lax.complex(clamped(g.real), clamped(g.imag)) if jnp.iscomplexobj(g) else clamped(g)
 
 
-@jax.jit(static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def iterate(rule: Rule, switches: Switches, w: Array, stored: Arrays, values: Values) -> Array:
     assert rule.iterate is not None
     dtype = promoted(jnp.float32, w.dtype)

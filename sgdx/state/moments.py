@@ -1,5 +1,6 @@
 """A leaf's moments as a rule sees them: attributes to read and assign."""
 
+import functools
 from collections.abc import Mapping
 
 import jax
@@ -90,7 +91,7 @@ def stored_moments(s: StoredMoments) -> dict[str, Array]:
     return s._stored
 
 
-@jax.jit(static_argnums=0)
+@functools.partial(jax.jit, static_argnums=0)
 def decoded(rule: Rule, stored: dict[str, Array]) -> dict[str, Array]:
     """A leaf's moments in float32 or wider."""
     floats = [x.dtype for x in stored.values() if _trees.is_trainable(x)]
@@ -105,7 +106,7 @@ def assigned(
     return _assigned(rule, stored, dict(values), salts([(*path, "assigned")])[0])
 
 
-@jax.jit(static_argnums=0)
+@functools.partial(jax.jit, static_argnums=0)
 def _assigned(
     rule: Rule, stored: dict[str, Array], values: dict[str, Array], salt: Array
 ) -> dict[str, Array]:
