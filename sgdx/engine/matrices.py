@@ -205,18 +205,19 @@ def _one_batch(
     """One batch, made of the matrices of leaves that are alike."""
     stacks = [_as_stack(leaf, matrix) for leaf, matrix in zip(leaves, axes, strict=True)]
     counts = [len(stack.x) for stack in stacks]
-    batch = jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *stacks)
+    # The batch takes the first leaf's sharding. XLA would replicate it if given several.
+    batch = jax.tree.map(lambda x, *ys: jnp.concatenate([x, *map(sharded_by_uses, ys)]), *stacks)
     # Each matrix's leaf, and its place in that leaf.
     places = np.array(
         [(leaf, i) for leaf, count in zip(positions, counts, strict=True) for i in range(count)],
         np.uint32,
     ).reshape(-1, 2)
     batch = _map(functools.partial(_one_matrix, function), (batch, places), scalars)
-    ends = np.cumsum(counts)
-    return [
-        _as_leaf(jax.tree.map(lambda x, a=end - count, b=end: x[a:b], batch), leaf, matrix)
-        for leaf, matrix, count, end in zip(leaves, axes, counts, ends, strict=True)
-    ]
+    first, *rest = (
+        jax.tree.map(lambda x, a=end - count, b=end: x[a:b], batch)
+        for count, end in zip(counts, np.cumsum(counts), strict=True)
+    )
+    return list(map(_as_leaf, [first, *jax.tree.map(unaffected_by_uses, rest)], leaves, axes))
 
 
 def _map(
