@@ -187,10 +187,12 @@ def test_an_accelerator_iterates_in_bfloat16_unless_asked_for_more():
         assert error() < 1e-4
 
 
-def test_unscanned_layers_send_only_a_direction_and_a_step():
+@pytest.mark.parametrize("may_skip", [False, True])
+def test_unscanned_layers_send_little_more_than_a_direction_and_a_step(may_skip):
     mesh = cpu_mesh((4, 2), ("fsdp", "tensor"))
     w = jax.ShapeDtypeStruct((8, 16), "float32", sharding=NamedSharding(mesh, P("fsdp", "tensor")))
     opt, w = meshes.optimizer("muon", sgdx), [w] * 7
+    opt = sgdx.apply_if_finite(opt, 1) if may_skip else opt
     state = jax.tree.map(
         lambda x, sharding: x.update(sharding=sharding),
         jax.eval_shape(opt.init, w),
@@ -198,7 +200,8 @@ def test_unscanned_layers_send_only_a_direction_and_a_step():
     )
     text = jax.jit(opt.step).lower(w, state, w).compile().as_text()
     # Eight shares of 16 float32s, there and back, of which 3/4 and then 1/2 leave the device.
-    assert hlo.sent(text, 8) == 8 * 16 * 4 * 2 * (3 / 4 + 1 / 2)
+    least = 8 * 16 * 4 * 2 * (3 / 4 + 1 / 2)
+    assert least <= hlo.sent(text, 8) <= least * (1.5 if may_skip else 1)
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("jax_cuda12_plugin"), reason="needs sgdx[h100]")

@@ -182,6 +182,10 @@ def _keeping_shardings(
         return lax.cond(when, advance, lambda before, _: before, before, scalars)
 
     mesh = jax.typeof(before[0].x).sharding.mesh
+    likes = [old._replace(x=w) for old, w in zip(before, weights, strict=True)]
+    if when is not None:
+        # XLA would replicate the result of the conditional pass before this.
+        before = [y._replace(x=sharded_like(w, y.x)) for y, w in zip(before, weights, strict=True)]
     # The batch's sharding must not spread to the moments, nor to the weights.
     operands = jax.tree.map(unaffected_by_uses, before)
     if mesh.explicit_axes:
@@ -191,7 +195,6 @@ def _keeping_shardings(
             after = automatic(operands, scalars, when)
     else:
         after = gated(operands, scalars, when)
-    likes = [old._replace(x=w) for old, w in zip(before, weights, strict=True)]
     return jax.tree.map(sharded_like, likes, after)
 
 
