@@ -31,7 +31,8 @@ MODULES = {
 DOES_NOT_APPLY = "optax refuses an ε that underflows in float16, where sgdx computes in float32"
 # From a pattern of a test's class, name and parameters to the reason why it fails.
 EXPECTED = {
-    r"^(?!TransformTest.*adan).*test_eps_(root_)?underflow_raises_(ac|ad|am|da|ma|mo|ra|si|so)": DOES_NOT_APPLY,
+    r"^(?!.*TransformTest.*adan).*test_eps_(root_)?underflow_raises_"
+    r"(ac|ad|am|da|ma|mo|ra|si|so)": DOES_NOT_APPLY,
     r"AliasTest.test_explicit_dtype.*params_dtype='complex64', state_dtype='b?float": (
         "a complex weight's moment stays complex, where optax drops its imaginary part"
     ),
