@@ -130,7 +130,11 @@ class _Inliner:
         if (body := _jaxprs.body(eqn)) is not None:
             return self.call(body, operands)
         name, is_uniform = _jaxprs.name(eqn), all(self.ops[i].is_uniform for i in operands)
-        if name in _COPIES or (name in _RESHAPES and is_uniform):
+        # On a mesh, JAX may broadcast an array to its own shape, only to name its sharding.
+        is_same = name == "broadcast_in_dim" and all(
+            getattr(var.aval, "shape", None) == self.shape for var in (*eqn.invars, *eqn.outvars)
+        )
+        if name in _COPIES or is_same or (name in _RESHAPES and is_uniform):
             return [operands[0]]
         # A token, which orders effects, has no dtype or shape.
         dtypes = [var.aval.dtype for var in eqn.outvars if hasattr(var.aval, "dtype")]
