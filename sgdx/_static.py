@@ -4,7 +4,7 @@ import contextlib
 import inspect
 from collections.abc import Hashable, Sequence
 from types import FunctionType
-from typing import NamedTuple, TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 
 import jax
 import numpy as np
@@ -46,7 +46,7 @@ class Static:
     have captured, so that a recipe which is built again is not compiled again.
     """
 
-    def __init__(self, value: PyTree, depth: int = 0) -> None:
+    def __init__(self, value: Any, depth: int = 0) -> None:
         leaves, treedef = jax.tree.flatten(value)
         self.value, self._key = value, (treedef, *(self._key_of(x, depth) for x in leaves))
         self._hash = hash(self._key)
@@ -93,7 +93,7 @@ class Frame(NamedTuple):
         others = {i: x for i, x in enumerate(leaves) if not numbers[i]}
         return cls(treedef, Static(others)), [x for i, x in enumerate(leaves) if numbers[i]]
 
-    def fill(self, numbers: Sequence[ArrayLike]) -> PyTree:
+    def fill(self, numbers: Sequence[ArrayLike]) -> Any:
         rest, others = iter(numbers), self.others.value
         places = range(self.treedef.num_leaves)
         return self.treedef.unflatten([others[i] if i in others else next(rest) for i in places])

@@ -1,8 +1,8 @@
 """Lining up a user's trees leaf by leaf, with errors that say where they differ."""
 
 import functools
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
-from typing import Any, Protocol, TypeAlias
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from typing import Any, Protocol, TypeAlias, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,8 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 Path = tuple[str, ...]
-PyTree: TypeAlias = Any
+# Opaque to the type checker: code that looks inside one must say what it is.
+PyTree: TypeAlias = object
 
 
 class TreeDef(Hashable, Protocol):
@@ -140,7 +141,7 @@ def is_single(x: object) -> bool:
     return jax.tree_util.treedef_is_leaf(jax.tree.structure(x))
 
 
-def is_function(x: object) -> bool:
+def is_function(x: object) -> TypeGuard[Callable[..., Any]]:
     """Tell a function from a tree that can be called, such as an Equinox module."""
     return callable(x) and (is_single(x) or isinstance(x, jax.tree_util.Partial))
 

@@ -1,7 +1,7 @@
 """Reads one rule's moments and scalars out of saved records, whoever wrote them."""
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -41,7 +41,7 @@ class Saved(NamedTuple):
         is_trace: whether the velocity `v` is without the learning rate.
     """
 
-    scalars: dict[str, PyTree]
+    scalars: dict[str, Any]
     moments: dict[str, Column]
     is_trace: bool = False
 
@@ -91,7 +91,7 @@ def _without_moments(link: Direction, states: list[Record], queue: list[Record])
 
 def stored_trees(record: Record) -> dict[str, PyTree]:
     """The moments in a record of sgdx. Format 1 held them under the rule's name."""
-    trees: dict[str, PyTree] = fields_of(record.fields["moments"]) or {}
+    trees: dict[str, Any] = fields_of(record.fields["moments"]) or {}
     return trees if "narrowest" in record.fields else [*trees.values(), None][0] or {}
 
 
@@ -177,7 +177,7 @@ def _from_optax(link: Direction, queue: list[Record], params: PyTree) -> Saved:
     return Saved(scalars, moments, is_trace)
 
 
-def _with_field(queue: list[Record], field: str, rule: Rule) -> dict[str, PyTree]:
+def _with_field(queue: list[Record], field: str, rule: Rule) -> dict[str, Any]:
     record = next((x for x in queue if field in x.fields), None)
     if record is None:
         raise TypeError(f"the state has no {field}, so it is not that of this {rule.name}")

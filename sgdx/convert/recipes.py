@@ -1,6 +1,6 @@
 """`convert_state`: fills a recipe's first state from a saved one, record by record."""
 
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -32,7 +32,7 @@ from sgdx.links.rounding import RoundingState
 from sgdx.state.format import PlateauState, State, records
 from sgdx.state.rounding import unrounded
 
-Fields: TypeAlias = dict[str, PyTree]
+Fields: TypeAlias = dict[str, Any]
 
 # A link of these kinds may be new in the recipe.
 _OPTIONAL = (ClipState, RoundingState, AverageState, NormsState)
@@ -40,7 +40,7 @@ _OPTIONAL = (ClipState, RoundingState, AverageState, NormsState)
 _DISPENSABLE = ({"count"}, {*ClipState._fields}, {*RoundingState._fields}, {*NormsState._fields})
 
 
-def convert_state(state: PyTree, optimizer: Transformation, params: PyTree) -> PyTree:
+def convert_state(state: PyTree, optimizer: Transformation, params: PyTree) -> Any:
     """A state for `optimizer` that carries on from `state`, with its moments and step counts.
 
     optax keeps no count for a rule that needs none, and such a state starts at step 0. Its Adam,
@@ -89,8 +89,8 @@ def _filled(fresh: PyTree, saved: PyTree, params: PyTree) -> PyTree:
 
 
 def _taken(
-    fresh: PyTree, queue: list[Record], count: Array, params: PyTree, ends_lars: bool = False
-) -> PyTree:
+    fresh: Any, queue: list[Record], count: Array, params: PyTree, ends_lars: bool = False
+) -> Any:
     """A link's state, or a chain's, from the records that it takes out of the queue."""
     if type(fresh) in (tuple, list):
         is_lars = len(fresh) > 3 and isinstance(fresh[1], optax.MaskedState)

@@ -6,6 +6,7 @@ dicts and lists.
 
 import dataclasses
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +25,7 @@ ARRAY = "an array"
 class Record:
     """`kind` is the name of its class, if it still has one."""
 
-    fields: dict[str, PyTree]
+    fields: dict[str, Any]
     kind: str = "record"
 
     def __str__(self) -> str:
@@ -35,7 +36,7 @@ class Record:
         return self.kind in (kind, "record") or not {kind, self.kind} & {*LOOKALIKES}
 
 
-def fields_of(node: PyTree) -> dict[str, PyTree] | None:
+def fields_of(node: PyTree) -> dict[str, Any] | None:
     if hasattr(node, "_asdict"):
         return node._asdict()
     if dataclasses.is_dataclass(node):
@@ -43,7 +44,7 @@ def fields_of(node: PyTree) -> dict[str, PyTree] | None:
     return dict(node) if isinstance(node, Mapping) else None
 
 
-def in_order(saved: PyTree) -> list[Record]:
+def in_order(saved: Any) -> list[Record]:
     """The records of a chain, however it is nested, without the empty ones."""
     fields = fields_of(saved)
     if not jax.tree.leaves(saved):

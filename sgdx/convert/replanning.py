@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -76,7 +77,7 @@ def replanned(fresh: PlannedState, saved: Mapping[str, PyTree], params: PyTree) 
     return {name: fields(name) for name in states}
 
 
-def _by_weight(record: PyTree, rule: Rule) -> dict[Path, Moments]:
+def _by_weight(record: Any, rule: Rule) -> dict[Path, Moments]:
     found: dict[Path, Moments] = {}
     for name, column in importers.from_sgdx(record, rule).moments.items():
         for path, x in column.items():
@@ -152,7 +153,7 @@ def _with_second_moment(moments: Moments) -> Moments:
     return moments | {"v": square + _NOISE_RATIO * square.mean()}
 
 
-def _completed(moments: Moments, fresh: PyTree, path: Path) -> Moments:
+def _completed(moments: Moments, fresh: Any, path: Path) -> Moments:
     """The moments that the rule has: those given, and first values for the rest."""
     layout = fresh.made_by.layout
     columns = {k: _trees.by_path(x)[path] for k, x in layout.under_names(fresh.moments).items()}

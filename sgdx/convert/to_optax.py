@@ -1,6 +1,7 @@
 """Rewrites a saved `State` as the fields of optax's records, for optax or for its port."""
 
 from collections.abc import Set
+from typing import Any
 
 import jax.numpy as jnp
 
@@ -30,7 +31,7 @@ def split_off(
     return fields | {"moments": {name: moments[name] for name in wanted}}
 
 
-def _as_in_optax(record: Record, params: PyTree, ends_lars: bool) -> dict[str, PyTree]:
+def _as_in_optax(record: Record, params: PyTree, ends_lars: bool) -> dict[str, Any]:
     """The fields of a `State` with the moments of all the links of optax's chain."""
     rule = importers.guessed_rule(record)
     saved = importers.from_sgdx(record, rule)

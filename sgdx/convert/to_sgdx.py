@@ -1,6 +1,7 @@
 """Fills an optimizer's first `State` with what was saved."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -97,7 +98,7 @@ def check_codes(given: Mapping[str, Array], path: Path) -> None:
         )
 
 
-def _with_scalars(fresh: State, link: Direction, saved: Mapping[str, PyTree]) -> State:
+def _with_scalars(fresh: State, link: Direction, saved: Mapping[str, Any]) -> State:
     count = jnp.array(saved["count"], jnp.int32)
     state = fresh._replace(count=count)
     if fresh.plateau is not None and saved.get("plateau"):
@@ -119,7 +120,7 @@ def _with_scalars(fresh: State, link: Direction, saved: Mapping[str, PyTree]) ->
     return state
 
 
-def _log_products(link: Direction, saved: PyTree, count: Array, shape: tuple[int, ...]) -> Array:
+def _log_products(link: Direction, saved: Any, count: Array, shape: tuple[int, ...]) -> Array:
     """The saved products of the decay rates if they fit, and else those of `count` steps."""
     names = scalars.with_products(link.rule, link.hyperparameters)
     if isinstance(saved, Mapping):

@@ -1,6 +1,6 @@
 """The rounding noise is seeded by a state's counts of steps. A state that has none is given one."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -61,7 +61,7 @@ def joined(state: PyTree, counter: Array | None) -> PyTree:
     return (*state, Counted(None, counter)) if type(state) is tuple else Counted(state, counter)
 
 
-def split(state: PyTree) -> tuple[PyTree, Array | None]:
+def split(state: Any) -> tuple[PyTree, Array | None]:
     """The arguments of `joined`."""
     if isinstance(state, Counted):
         return state.wrapped, state.roundings

@@ -307,7 +307,7 @@ def _after_followers(chain: _Chain, effects: Effects, purpose: str) -> Effects:
     return dict(zip(watched, through(jaxpr, [effects[path] for path in watched]), strict=True))
 
 
-def _as_update(w: PyTree, g: PyTree) -> PyTree:
+def _as_update(w: Any, g: Any) -> PyTree:
     """An array with the type of a weight's update."""
     is_trained = _trees.is_trainable(w) and _trees.is_trainable(g)
     return w.astype(jnp.result_type(w, g)) if is_trained else w

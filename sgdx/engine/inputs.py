@@ -1,6 +1,7 @@
 """Checks a step's gradients against its weights, and makes a `Leaf` of each pair."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -55,7 +56,7 @@ def leaves(
     return found
 
 
-def as_array(x: PyTree) -> PyTree:
+def as_array(x: PyTree) -> Any:
     """What `jit` would make of a number. Anything else stays as it is."""
     return jnp.asarray(x) if isinstance(x, int | float | complex | np.number | np.ndarray) else x
 
@@ -66,7 +67,7 @@ def as_state(state: PyTree) -> PyTree:
     def is_known(x: object) -> bool:
         return hasattr(x, "_fields") and package_of(x) in ("optax", "sgdx")
 
-    def convert(x: PyTree) -> PyTree:
+    def convert(x: Any) -> PyTree:
         if is_known(x):
             return type(x)(*(as_state(as_array(field)) for field in x))
         return as_array(x) if isinstance(x, np.ndarray) else x

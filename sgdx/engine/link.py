@@ -47,14 +47,14 @@ class Link(Settings, optax.GradientTransformationExtraArgs):
             return optax.GradientTransformationExtraArgs(**named_settings)
 
         # `init` and `update` are the tuple's items, so they are built first and close over `self`.
-        def init(params: PyTree) -> PyTree:
+        def init(params: PyTree) -> Any:
             """The state before the first step."""
             with on_mesh_of(params):
                 return self._init(params)
 
         def update(
             updates: PyTree, state: PyTree, params: PyTree = None, **extra_args: object
-        ) -> tuple[PyTree, PyTree]:
+        ) -> tuple[Any, Any]:
             """`(updates, state)`, where the updates are for `optax.apply_updates`."""
             return self._update(updates, state, params, extra_args)
 
@@ -63,11 +63,11 @@ class Link(Settings, optax.GradientTransformationExtraArgs):
 
     # What every link defines.
 
-    def first_state(self, params: PyTree) -> PyTree:
+    def first_state(self, params: PyTree) -> Any:
         """The link's own state before the first step."""
         raise NotImplementedError
 
-    def apply(self, updates: Updates, state: PyTree) -> tuple[Updates, PyTree]:
+    def apply(self, updates: Updates, state: Any) -> tuple[Updates, Any]:
         """The updates with the link's work added, and its new state."""
         raise NotImplementedError
 
@@ -93,7 +93,7 @@ class Link(Settings, optax.GradientTransformationExtraArgs):
         """Whether it may call a function that it gets as a keyword, as a line search does."""
         return any(link.calls_keywords for link in self.children)
 
-    def evaluate(self, state: PyTree, params: PyTree, found: Evaluation) -> Evaluation:
+    def evaluate(self, state: Any, params: PyTree, found: Evaluation) -> Evaluation:
         """This link's part in `eval_params`, given what the links before it have found.
 
         By default the link is taken to remember earlier updates, which makes an iterate unknown.
@@ -112,13 +112,13 @@ class Link(Settings, optax.GradientTransformationExtraArgs):
         """The leaves that it never moves; with `unread`, those whose gradients it never reads."""
         return set()
 
-    def like_weights(self, state: PyTree) -> PyTree:
+    def like_weights(self, state: Any) -> PyTree:
         """A tree in the state that is shaped like the weights, or None."""
         return None
 
     def prepare(
         self, grads: PyTree, state: PyTree, params: PyTree, keywords: Mapping[str, object]
-    ) -> tuple[PyTree, PyTree]:
+    ) -> tuple[Any, Any]:
         """Change the gradients before they are matched to the weights. Only the outermost may."""
         return grads, state
 
@@ -132,7 +132,7 @@ class Link(Settings, optax.GradientTransformationExtraArgs):
         *,
         rows: PyTree = None,
         **extra_args: object,
-    ) -> tuple[PyTree, PyTree]:
+    ) -> tuple[Any, Any]:
         """`update` and `optax.apply_updates` in one pass.
 
         Args:
@@ -156,11 +156,11 @@ class Link(Settings, optax.GradientTransformationExtraArgs):
             raise ValueError("step needs the weights: call step(grads, state, params)")
         return self._run(grads, state, params, rows, extra_args, Output.WEIGHTS)
 
-    def eval_params(self, state: PyTree, params: PyTree) -> PyTree:
+    def eval_params(self, state: PyTree, params: PyTree) -> Any:
         """The weights to evaluate: their average, Nesterov's true iterate, or else `params`."""
         return self.evaluate(counting.split(state)[0], params, Evaluation({}, {})).weights(params)
 
-    def _init(self, params: PyTree) -> PyTree:
+    def _init(self, params: PyTree) -> Any:
         state = self.first_state(params)
         is_needed = (self.rounds and self.always_counts) or self._rounds_16_bits(params)
         return counting.joined(state, counting.first_counter(state) if is_needed else None)
@@ -170,7 +170,7 @@ class Link(Settings, optax.GradientTransformationExtraArgs):
 
     def _update(
         self, grads: PyTree, state: PyTree, params: PyTree, keywords: dict[str, object]
-    ) -> tuple[PyTree, PyTree]:
+    ) -> tuple[Any, Any]:
         if keywords.pop("rows", None) is not None:
             raise ValueError(
                 "rows= works with opt.step only, since an update is as large as its table. "
@@ -210,7 +210,7 @@ class Link(Settings, optax.GradientTransformationExtraArgs):
         keywords: Mapping[str, object],
         output: Output,
         unrounded: frozenset[Path] = frozenset(),
-    ) -> tuple[PyTree, PyTree]:
+    ) -> tuple[Any, Any]:
         """The new state and the outputs. This part lines up the trees, and is never compiled."""
         if isinstance(params, State):
             raise TypeError(
@@ -283,7 +283,7 @@ def _compiled(step: _Step, own_frame: Frame, frame: Frame) -> Callable[..., Any]
     # closures. Those in the cache's key may have captured something that has since changed.
     @functools.partial(jax.jit, static_argnums=0)
     def sgdx_step(
-        own: Frame, settings: list[Array], arguments: list[Array], *operands: PyTree
+        own: Frame, settings: list[Array], arguments: list[Array], *operands: Any
     ) -> PyTree:
         params, keywords = frame.fill(arguments)
         return step.take(from_frame(own, settings), params, keywords, *operands)

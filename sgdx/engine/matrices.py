@@ -6,7 +6,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -50,7 +50,7 @@ class _Operands(NamedTuple):
 
 
 def run(
-    updates: Updates, layout: Layout, function: Bound, scalars: PyTree, trees: Trees
+    updates: Updates, layout: Layout, function: Bound, scalars: Any, trees: Trees
 ) -> tuple[Updates, Trees]:
     """Apply a stage to each matrix of each moving leaf, now: the new updates and stored trees."""
     rule = layout.rule
@@ -110,7 +110,7 @@ def _as_type(dtype: np.dtype, x: Array, *_: object) -> Arrays:
 
 
 def _on_matrix(
-    parts: Orthogonalizing, x: Array, w: None, stored: Arrays, values: PyTree, noise: Noise
+    parts: Orthogonalizing, x: Array, w: None, stored: Arrays, values: Any, noise: Noise
 ) -> tuple[Array, Arrays]:
     with jax.numpy_dtype_promotion("standard"):
         values = narrowed(values, promoted(jnp.float32, x.dtype))
@@ -153,7 +153,7 @@ def _advance(
     updates: Updates,
     layout: Layout,
     function: Bound,
-    scalars: PyTree,
+    scalars: Any,
     batch: Sequence[Leaf],
     before: list[_Operands],
 ) -> list[_Operands]:
@@ -290,7 +290,7 @@ def _moved(stack: _Operands, route: Sequence[jax.NamedSharding]) -> _Operands:
 
 # Compiled, so that it is traced once for each shape.
 @functools.partial(jax.jit, static_argnums=0)
-def _one_matrix(function: Bound, item: tuple[_Operands, Array], shared: PyTree) -> _Operands:
+def _one_matrix(function: Bound, item: tuple[_Operands, Array], shared: Any) -> _Operands:
     (matrix, (position, place)), (scalars, (key, salts)) = item, shared
     index = flat_index(matrix.x.shape) + place * np.uint32(matrix.x.size)
     # Inverted, to differ from the noise of the pass that writes the weight.

@@ -61,13 +61,13 @@ class _NormOf:
 
 
 def _with_norms(
-    function: Bound, g: Array, w: Array, stored: Arrays, scalars: PyTree, noise: Noise
+    function: Bound, g: Array, w: Array, stored: Arrays, scalars: Any, noise: Noise
 ) -> tuple[Array, Arrays]:
     return function(g, w, stored, scalars[0], noise, norm_of=_NormOf(scalars[1]))
 
 
 def _next_to_measure(
-    function: Bound, g: Array, w: Array, stored: Arrays, scalars: PyTree, noise: Noise
+    function: Bound, g: Array, w: Array, stored: Arrays, scalars: Any, noise: Noise
 ) -> tuple[Array, Arrays]:
     """A stage whose update is the first array of which the norm is not yet known."""
     norm_of = _NormOf(scalars[1])

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -157,7 +157,7 @@ class Direction(Link):
             count=incremented(count), log_products=log_products, last_rate=rate, plateau=plateau
         )
 
-    def moments(self, state: State) -> dict[str, PyTree]:
+    def moments(self, state: State) -> dict[str, Any]:
         """The moments by name, as trees in float32 or wider, however they are stored."""
         if not (trees := self._moment_trees(state)):
             return {}

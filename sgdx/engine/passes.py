@@ -27,7 +27,7 @@ class StageFunction(Protocol):
     """Must be hashable: a module-level function, or a `Bound` one."""
 
     def __call__(
-        self, x: Array, w: Any, stored: Arrays, scalars: PyTree, noise: Noise, /
+        self, x: Array, w: Any, stored: Arrays, scalars: Any, noise: Noise, /
     ) -> tuple[Array, Arrays]:
         """One leaf's new update and stored arrays. `x` and `w` (or None) are float32 or wider."""
 
@@ -162,7 +162,7 @@ def _jitted(function: Bound) -> Callable[..., Any]:
     return jax.jit(lambda *operands: function(*operands))
 
 
-def call_compiled(function: Bound, seeds: Seeds, *operands: PyTree) -> PyTree:
+def call_compiled(function: Bound, seeds: Seeds, *operands: PyTree) -> Any:
     """`function(seeds, *operands)`. In a step that is not compiled whole, it is compiled alone."""
     is_traced = isinstance(seeds.key, jax.core.Tracer)
     return (function if is_traced else _jitted(function))(seeds, *operands)
@@ -187,7 +187,7 @@ class _Arithmetic:
     dtype: np.dtype
     gradient_dtype: np.dtype
 
-    def __call__(self, scalars: PyTree, arrays: Arrays, index: Array) -> Arrays:
+    def __call__(self, scalars: Any, arrays: Arrays, index: Array) -> Arrays:
         seeds, by_stage = scalars
         x, w = arrays["x"].astype(self.dtype), arrays.get("w")
         wide = None if w is None else w.astype(self.dtype)
@@ -212,7 +212,7 @@ def _of_stage(arrays: Arrays, index: int) -> Arrays:
     return {k.removeprefix(prefix): x for k, x in arrays.items() if k.startswith(prefix)}
 
 
-def _call(use: Callable[..., PyTree], finish: Finish, group: list[Leaf], seeds: Seeds) -> PyTree:
+def _call(use: Callable[..., PyTree], finish: Finish, group: list[Leaf], seeds: Seeds) -> Any:
     """Build the group's fused pass, and call `use` on it and the leaves' arrays."""
     leaf, arrays = group[0], {leaf.position: leaf.arrays() for leaf in group}
     stages = tuple(stage.function for stage in leaf.stages)

@@ -14,7 +14,7 @@ from sgdx._trees import PyTree, TreeDef
 from sgdx.kernel.portable import rows_sharding, take
 
 
-def gather_rows(params: PyTree, rows: PyTree) -> PyTree:
+def gather_rows(params: PyTree, rows: PyTree) -> Any:
     """`params` with each table replaced by the rows that its ids pick.
 
     The gradient with respect to the result has one row per id, as `step(..., rows=rows)` takes

@@ -47,7 +47,7 @@ def as_float(x: ArrayLike) -> Array:
     return jnp.asarray(x, dtype=float)
 
 
-def narrowed(values: PyTree, dtype: np.dtype) -> PyTree:
+def narrowed(values: PyTree, dtype: np.dtype) -> Any:
     """Scalars at the width of a leaf's arithmetic."""
     return jax.tree.map(lambda x: x.astype(jnp.finfo(dtype).dtype), values)
 

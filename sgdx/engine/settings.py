@@ -121,7 +121,7 @@ def _is_link(x: object) -> bool:
     return isinstance(x, Settings | _Tree)
 
 
-def _map_links(change: Callable[[Any], object], tree: PyTree) -> PyTree:
+def _map_links(change: Callable[[Any], object], tree: PyTree) -> Any:
     return jax.tree.map(lambda x: change(x) if _is_link(x) else x, tree, is_leaf=_is_link)
 
 

@@ -205,7 +205,7 @@ class Updates:
         leaves = [leaf.changed(when=when) for leaf in ready.leaves]
         return dataclasses.replace(ready, leaves=leaves, when=when)
 
-    def unless_skipped(self, new: PyTree, old: PyTree) -> PyTree:
+    def unless_skipped(self, new: Any, old: PyTree) -> Any:
         """The new scalars of a link's state if the link runs, each in the type that it had."""
 
         def choose(new: Array, old: Array) -> Array:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -76,7 +76,7 @@ class MultiSteps(Wrapper):
     def inner_opt(self) -> Link:
         return self.inner
 
-    def has_updated(self, state: PyTree) -> Array:
+    def has_updated(self, state: Any) -> Array:
         """Whether the last call was one that took a step."""
         return (state.mini_step == 0) & (state.gradient_step > 0)
 
@@ -113,7 +113,7 @@ class MultiSteps(Wrapper):
         skip_state = Weighing(jnp.zeros(()), skip_state) if self.weighted else skip_state
         return optax.MultiStepsState(done, steps, self.inner.first_state(params), sums, skip_state)
 
-    def apply(self, updates: Updates, state: PyTree) -> tuple[Updates, PyTree]:
+    def apply(self, updates: Updates, state: Any) -> tuple[Updates, PyTree]:
         inner_state, done = self.inner_state(state), state.mini_step.astype(jnp.int32)
         updates = updates.with_zeros()
         _check(updates, state.acc_grads)

@@ -3,6 +3,8 @@
 Its noise is seeded by the weights, so it is drawn afresh whenever one of them has moved.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -17,7 +19,7 @@ from sgdx.state.rounding import rounded, spread_over_elements, step_key
 _SAMPLE = 4096
 
 
-def apply_updates(params: PyTree, updates: PyTree) -> PyTree:
+def apply_updates(params: PyTree, updates: PyTree) -> Any:
     """`optax.apply_updates`, but a sum that does not fit in 16 bits is rounded stochastically.
 
     So updates that are scaled by hand still move 16-bit weights by the right amount on average.

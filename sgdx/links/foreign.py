@@ -185,7 +185,7 @@ class Foreign(Link):
 
 
 def _if(
-    condition: Array | None, update: Callable[[], PyTree], given: PyTree, state: PyTree
+    condition: Array | None, update: Callable[[], Any], given: Any, state: Any
 ) -> tuple[PyTree, PyTree]:
     """`update()` if the condition holds, and else zeros and the old state."""
     if not isinstance(condition, jax.core.Tracer):

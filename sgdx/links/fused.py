@@ -1,6 +1,7 @@
 """`Fused`: shows a matrix optimizer the parts of each fused kernel as weights of their own."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 
@@ -30,7 +31,7 @@ class Fused(Link):
             raise ValueError("eval_params cannot join the iterates of a split kernel's parts")
         return self.link.evaluate(state, params, found)
 
-    def apply(self, updates: Updates, state: PyTree) -> tuple[Updates, PyTree]:
+    def apply(self, updates: Updates, state: Any) -> tuple[Updates, PyTree]:
         updates.require_dense(self.link.rule.name)
         updates = updates.with_zeros().evaluated()[0]
         params = self._in_parts(updates.params)
@@ -53,7 +54,7 @@ class Fused(Link):
         def joined(leaf: Leaf) -> jax.Array | None:
             if leaf.x is None or (matrix := self.matrices.get(leaf.path)) is None:
                 return steps.get(leaf.path)
-            parts: PyTree = [steps[path] for path in part_paths(leaf.path, matrix)]
+            parts: Any = [steps[path] for path in part_paths(leaf.path, matrix)]
             return matrix.joined(parts, leaf.x)
 
         return updates.replaced([*map(joined, updates.leaves)], self.link.rule.name), state
@@ -67,7 +68,7 @@ class Fused(Link):
         return dict(zip(paths, matrix.parts(leaf.x), strict=True))
 
     def _in_parts(self, params: PyTree) -> PyTree:
-        def parts(path: Path, w: PyTree) -> PyTree:
+        def parts(path: Path, w: Any) -> PyTree:
             if (matrix := self.matrices.get(path)) is None:
                 return w
             if isinstance(w, jax.ShapeDtypeStruct):

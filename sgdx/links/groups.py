@@ -1,7 +1,7 @@
 """`partition`: a link for each group of weights."""
 
 from collections.abc import Hashable, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import optax
@@ -26,7 +26,7 @@ class Group(NamedTuple):
 class Partition(Link):
     names: tuple[Hashable, ...] = static()
     links: tuple[Link, ...]
-    labels: PyTree = static()
+    labels: Any = static()
     masks_keywords: bool = static(default=False)
 
     def groups(self, tree: PyTree) -> Iterator[Group]:
@@ -44,11 +44,11 @@ class Partition(Link):
         for name, link in zip(self.names, self.links, strict=True):
             yield Group(name, link, jax.tree.map(lambda label, own=name: label == own, labels))
 
-    def packed(self, states: Mapping[Hashable, PyTree]) -> PyTree:
+    def packed(self, states: Mapping[Hashable, PyTree]) -> Any:
         """The state, from each group's."""
         return optax.PartitionState({name: optax.MaskedState(x) for name, x in states.items()})
 
-    def group_state(self, state: PyTree, name: Hashable) -> PyTree:
+    def group_state(self, state: Any, name: Hashable) -> PyTree:
         if name not in getattr(state, "inner_states", ()):
             raise TypeError(
                 f"state must be what this partition's init returned, with a group {name!r}"

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -52,7 +53,7 @@ class OptaxDirection(Link):
         count = {"count": state.count} if "count" in self.record.__match_args__ else {}  # type: ignore[attr-defined]
         return self.record(**count, **state.moments, **constants)
 
-    def _as_state(self, record: PyTree) -> State:
+    def _as_state(self, record: Any) -> State:
         keys = self.direction.layout.keys.values()
         if keys and not isinstance(record, self.record):
             raise TypeError(

@@ -1,6 +1,7 @@
 """`by_plan`: one optimizer for a model's hidden matrices, and another for the rest."""
 
 from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
 
 import jax
 import optax
@@ -46,7 +47,7 @@ class Planned(Partition):
         """For each leaf; None for one that is not trained."""
         return [entry and entry.treatment for _, entry in entries(params, dict(self.labels))]
 
-    def groups(self, tree: PyTree) -> Iterator[Group]:
+    def groups(self, tree: Any) -> Iterator[Group]:
         if not jax.tree.leaves(tree):
             yield from super().groups(tree)
             return
@@ -79,7 +80,7 @@ class Planned(Partition):
             state.matrices = _matrices(params, self.treatments(params))
         return state
 
-    def packed(self, states: Mapping[Hashable, PyTree]) -> PyTree:
+    def packed(self, states: Mapping[Hashable, Any]) -> PyTree:
         state = super().packed(states)
         return PlannedState(*state) if "matrices" in states else state
 

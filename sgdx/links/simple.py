@@ -106,7 +106,7 @@ class Scale(Identity):
             products = [None if leaf.x is None else factor * leaf.x for leaf in updates.leaves]
         return updates.replaced(products, "a factor"), state
 
-    def evaluate(self, state: PyTree, params: PyTree, found: Evaluation) -> Evaluation:
+    def evaluate(self, state: Any, params: PyTree, found: Evaluation) -> Evaluation:
         if not found.pending(params):
             return found
         return found.scaled(params, self._factor(state.count if callable(self.factor) else _ZERO))
@@ -115,7 +115,7 @@ class Scale(Identity):
 _ZERO: Any = np.int32(0)
 
 
-def _counted(setting: Hyperparameter, updates: Updates, state: PyTree) -> tuple[Array, PyTree]:
+def _counted(setting: Hyperparameter, updates: Updates, state: Any) -> tuple[Array, PyTree]:
     """The count for a setting, and the state one step on. Only a schedule keeps a count."""
     if not callable(setting):
         return _ZERO, state

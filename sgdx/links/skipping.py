@@ -1,5 +1,7 @@
 """`apply_if_finite`: skips the steps whose gradients are not finite."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
@@ -23,7 +25,7 @@ class ApplyIfFinite(Wrapper):
         inner_state = self.link.first_state(params)
         return optax.ApplyIfFiniteState(in_a_row, jnp.array(True), total, inner_state)
 
-    def apply(self, updates: Updates, state: PyTree) -> tuple[Updates, PyTree]:
+    def apply(self, updates: Updates, state: Any) -> tuple[Updates, PyTree]:
         inner_state = self.inner_state(state)
         updates, norm = updates.norm()
         is_finite = ~jnp.isnan(norm)

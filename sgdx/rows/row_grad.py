@@ -16,7 +16,7 @@ from sgdx.rows.lookups import Lookup, as_rows
 from sgdx.rows.table_interpreter import Found, Probes, TableInterpreter, TableRef, zeros_like_output
 
 
-def row_grad(loss: Callable[..., object], tables: PyTree) -> Callable[..., tuple[PyTree, PyTree]]:
+def row_grad(loss: Callable[..., object], tables: PyTree) -> Callable[..., Any]:
     """Like `jax.grad`, but a table's gradient has one row for each id that the loss looks up.
 
     The lookups are found by tracing the loss, as `jax.jit` would. A table whose gradient is dense,
@@ -50,7 +50,7 @@ def row_grad(loss: Callable[..., object], tables: PyTree) -> Callable[..., tuple
 
 def row_value_and_grad(
     loss: Callable[..., object], tables: PyTree, has_aux: bool = False
-) -> Callable[..., tuple[Any, tuple[PyTree, PyTree]]]:
+) -> Callable[..., Any]:
     """`row_grad` that also gives the loss, like `jax.value_and_grad`.
 
     Args:
@@ -84,8 +84,8 @@ def row_value_and_grad(
             return output if has_aux else (output, None)
 
         (value, aux), grads, ids = _differentiate(loss_and_aux, weights, names)
-        grads, rows = (treedef.unflatten(map(x.get, range(len(leaves)))) for x in (grads, ids))
-        return (value, aux) if has_aux else value, (grads, rows)
+        trees = tuple(treedef.unflatten(map(x.get, range(len(leaves)))) for x in (grads, ids))
+        return (value, aux) if has_aux else value, trees
 
     return value_and_grad
 

@@ -23,7 +23,7 @@ class PlateauState(NamedTuple):
 
 class _Fields(NamedTuple):
     count: Array  # type: ignore[assignment]
-    moments: dict[str, PyTree]
+    moments: dict[str, Any]
     log_products: Array | None
     last_rate: Array | None
     plateau: PlateauState | None

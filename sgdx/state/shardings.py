@@ -19,7 +19,7 @@ from sgdx.state.propagation import is_shared
 
 def state_shardings(
     opt: optax.GradientTransformation, params: PyTree, *, over: str | Sequence[str] | None = None
-) -> PyTree:
+) -> Any:
     """A sharding for each array of `opt.init(params)`, for `out_shardings` or a checkpoint.
 
     An array shaped like its weight is sharded like it. A matrix rule's arrays of other shapes, such

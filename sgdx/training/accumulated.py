@@ -6,7 +6,7 @@ such as a weight decay, may turn the zero into something else, which is measured
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -99,7 +99,7 @@ def _held(state: PyTree) -> list[_Held]:
 def _holding(state: PyTree, held: Iterator[_Held]) -> PyTree:
     """The state, with `held` in place of what `_held` gives."""
 
-    def changed(x: PyTree) -> PyTree:
+    def changed(x: Any) -> PyTree:
         count, totals = next(held)
         if not isinstance(x, MultiStepsState):
             return x._replace(count=count, grad_acc=totals)

@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -37,7 +37,7 @@ def check_length(
     )
 
 
-def is_stream(data: object) -> bool:
+def is_stream(data: object) -> TypeGuard[Iterable[PyTree]]:
     """Whether this is an iterator or a loader, and not an array, a tensor, or a pytree of those."""
     is_object = not hasattr(data, "shape") and not isinstance(data, str)
     return is_object and isinstance(data, Iterable) and jax.tree_util.all_leaves([data])
@@ -128,7 +128,7 @@ def to_devices(tree: T) -> T:
     meshes = [leaf.sharding.mesh for leaf in leaves if mesh_sharding(leaf)]
     replicated = NamedSharding(meshes[0], PartitionSpec()) if meshes else None
 
-    def put(x: PyTree) -> object:
+    def put(x: Any) -> object:
         is_placed = mesh_sharding(x) if meshes else isinstance(x, Array)
         if is_placed:
             return x

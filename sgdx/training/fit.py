@@ -1,6 +1,7 @@
 """`fit`: its arguments, and how they become a run."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 
@@ -22,7 +23,7 @@ from sgdx.training.trainer import GivenOptimizer, prepare
 def fit(
     loss: Loss,
     params: PyTree,
-    data: PyTree,
+    data: Any,
     optimizer: Transformation,
     *,
     batch_size: int | None = None,
@@ -32,7 +33,7 @@ def fit(
     sampling: Sampling = "shuffle",
     model_state: PyTree = None,
     tables: PyTree = None,
-    validation: PyTree = None,
+    validation: Any = None,
     metrics: Metrics | None = None,
     monitor: str | None = None,
     mode: Mode | None = None,

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -78,7 +78,7 @@ def _with_new_statistics(trainer: Trainer, batches: SampleBatches, model: Model)
     """
 
     @jax.jit  # so that its three uses share one trace
-    def forward(statistics: PyTree, number: Array) -> PyTree:
+    def forward(statistics: Any, number: Array) -> PyTree:
         given, batch = Model(model.weights, *statistics), batches.take(number % batches.length)
         aux = trainer.functions.train(given, batch, jax.random.fold_in(trainer.key, number))[1]
         return given.updated(aux.changes, aux.model_state).statistics

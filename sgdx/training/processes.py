@@ -12,6 +12,7 @@ import operator
 import warnings
 import zlib
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import jax
 import numpy as np
@@ -63,7 +64,7 @@ def check_same(mesh: Mesh, **arguments: object) -> None:
             raise ValueError(f"every process must give fit the same {name}; here it is {value}")
 
 
-def as_global(mesh: Mesh, name: str, data: PyTree) -> PyTree:
+def as_global(mesh: Mesh, name: str, data: Any) -> PyTree:
     """An iterator or a loader of global batches, from one of shares. Arrays must be global."""
     if isinstance(data, Iterator):
         return iter(_GlobalBatches(mesh, name, data, 0))

@@ -35,13 +35,13 @@ class Checkpoint(NamedTuple):
         model_state: the model's state, if `fit` was given one.
     """
 
-    params: PyTree
-    state: PyTree
+    params: Any
+    state: Any
     epoch: int = 0
     metric: float | dict[str, Any] = math.nan
     step: int = 0
     offset: int = 0
-    model_state: PyTree = None
+    model_state: Any = None
 
     def with_best(self) -> "Checkpoint":
         """This checkpoint with room for the best record, as a callback gets it under `patience=`.
@@ -77,18 +77,18 @@ class FitResult:
         measured_state: the model's state that matches `params`; read it as `model_state`.
     """
 
-    params: PyTree
+    params: Any
     history: History
     checkpoint: Checkpoint = dataclasses.field(repr=False)
     measured_state: PyTree = dataclasses.field(default=None, repr=False)
 
     @property
-    def state(self) -> PyTree:
+    def state(self) -> Any:
         """The optimizer's state."""
         return self.checkpoint.state
 
     @property
-    def model_state(self) -> PyTree:
+    def model_state(self) -> Any:
         """The model's state, such as its batch statistics, to use with `params`."""
         return self.checkpoint.model_state if self.measured_state is None else self.measured_state
 

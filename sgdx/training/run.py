@@ -101,12 +101,13 @@ class Run:
             return
         if self.source.trainer.shared_mesh:  # no process can read all the rows
             return
-        is_loader = is_stream(validation)
-        for number, batch in enumerate(validation if is_loader else [validation]):
+        for number, batch in enumerate(validation if is_stream(validation) else [validation]):
             for path, leaf in jax.tree.leaves_with_path(batch):
                 leaf = np.atleast_1d(np.asarray(leaf))
                 if is_trainable(leaf) and not (finite := np.isfinite(leaf)).all():
-                    where = jax.tree_util.keystr(path) + f" in batch {number}" * is_loader
+                    where = jax.tree_util.keystr(path) + f" in batch {number}" * is_stream(
+                        validation
+                    )
                     raise ValueError(
                         f"{monitor} is not finite, and neither is row {np.argwhere(~finite)[0, 0]} "
                         f"of validation{where}; drop that row or fill it in"

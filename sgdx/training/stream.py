@@ -37,7 +37,7 @@ class StreamSource:
 
     trainer: Trainer
     data: Iterable[PyTree]
-    validation: PyTree  # arrays, a loader, or None
+    validation: Any  # arrays, a loader, or None
     record_every: int | None
 
     @property

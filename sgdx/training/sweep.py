@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -47,11 +47,11 @@ class SweepResult:
         model_state: the model's state in every run, if `sweep` was given one.
     """
 
-    params: PyTree
-    state: PyTree
+    params: Any
+    state: Any
     history: History
     diverged_at: np.ndarray
-    model_state: PyTree = None
+    model_state: Any = None
 
 
 def sweep(
@@ -215,7 +215,7 @@ class _Outcome(NamedTuple):
     """How some runs ended. The history's records are on its last axis."""
 
     model: Model
-    state: PyTree
+    state: Any
     history: History
     diverged_at: np.ndarray
 

@@ -10,7 +10,7 @@ optax's own.
 -0.5 1.0
 """
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import optax as _theirs
 

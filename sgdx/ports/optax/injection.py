@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterable
-from typing import ParamSpec
+from typing import Any, ParamSpec
 
 import jax
 import jax.numpy as jnp
@@ -49,7 +49,7 @@ class Injected(Link):
         wrap = optax.inject_hyperparams(stand_in, self.static_args, jnp.finfo(dtype).dtype)
         return wrap(*self.args, **self.kwargs)
 
-    def _first(self, weights: PyTree) -> PyTree:
+    def _first(self, weights: PyTree) -> Any:
         """The first state, with the factory's arguments as its `inner_state`."""
         with jax.numpy_dtype_promotion("standard"):
             return self._theirs(weights).init(None)
@@ -86,7 +86,7 @@ class Injected(Link):
         inner_state = self._link(first.inner_state).first_state(params)
         return first._replace(hyperparams=hyperparams, inner_state=inner_state)
 
-    def apply(self, updates: Updates, state: PyTree) -> tuple[Updates, PyTree]:
+    def apply(self, updates: Updates, state: Any) -> tuple[Updates, PyTree]:
         if isinstance(state, optax.InjectHyperparamsState):
             # Before optax had stateful schedules, each of them read the one count.
             count, schedules = state.count, self._first(None).hyperparams_states
@@ -111,7 +111,7 @@ class Injected(Link):
         updates, inner_state = self._link(arguments).apply(updates, state.inner_state)
         return updates, after._replace(inner_state=inner_state)
 
-    def evaluate(self, state: PyTree, params: PyTree, found: Evaluation) -> Evaluation:
+    def evaluate(self, state: Any, params: PyTree, found: Evaluation) -> Evaluation:
         link = self._link(self._first(params).inner_state | state.hyperparams)
         return link.evaluate(state.inner_state, params, found)
 
