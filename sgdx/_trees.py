@@ -69,14 +69,14 @@ def is_trainable(x: object) -> bool:
     return _is_inexact(x.dtype) if hasattr(x, "dtype") else isinstance(x, float | complex)
 
 
-def zero_update(x: Array, is_weight: bool) -> Array | None:
-    """An update that `optax.apply_updates` can add to this leaf without changing it."""
+def zero_update(x: Array, zero: float | None) -> Array | None:
+    """An update that `optax.apply_updates` can add to a leaf without changing it.
+
+    It is like `x`, or else a weakly typed `zero` in that shape, for a weight of unknown type.
+    """
     if not hasattr(x, "dtype") or jnp.issubdtype(x.dtype, jax.dtypes.extended):
         return None
-    # Without the weight its type is unknown, and a weakly typed zero can be added to any.
-    return (
-        jnp.zeros_like(x) if is_weight else jnp.broadcast_to(0.0 if is_trainable(x) else 0, x.shape)
-    )
+    return jnp.zeros_like(x) if zero is None else jnp.broadcast_to(zero, x.shape)
 
 
 def by_path(tree: PyTree) -> dict[Path, Any]:

@@ -1,5 +1,6 @@
 """`Link`: an optax transformation whose work can join that of its neighbours in one pass."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple, Self
@@ -234,13 +235,17 @@ class Link(Settings, optax.GradientTransformationExtraArgs):
             numbers = jax.tree.map(lambda x: np.asarray(x) if type(x) is int else x, numbers)
             (own_frame, settings), (frame, arguments) = self.frame, Frame.of((params, numbers))
             compiled = _compiled(step, own_frame, frame)
-            state, outputs = compiled(own_frame, settings, arguments, used, state, counter, ids)
+            with _Lent(own_frame) as lent:
+                state, outputs = compiled(lent, settings, arguments, used, state, counter, ids)
         for i, x in enumerate(leaves):
             if outputs[i] is None and output is Output.WEIGHTS:
                 outputs[i] = x
+            elif outputs[i] is None and params is None:
+                # A leaf that has no moments may be an integer, whatever its gradient's type.
+                zero = 0.0 if _trees.is_trainable(x) else 0
+                outputs[i] = _trees.zero_update(given[i] if x is None else x, zero)
             elif outputs[i] is None:
-                like = given[i] if x is None and params is None else x
-                outputs[i] = _trees.zero_update(like, is_weight=params is not None)
+                outputs[i] = _trees.zero_update(x, None)
         return state, treedef.unflatten(outputs)
 
     def _replace(self, **functions: Any) -> optax.GradientTransformationExtraArgs:  # type: ignore[override]
@@ -277,16 +282,29 @@ class _Step(NamedTuple):
         return counting.joined(state, counter), outputs
 
 
+@dataclasses.dataclass(unsafe_hash=True, repr=False)
+class _Lent:
+    """A static argument for one call. All are equal, and JAX's caches keep only an empty one."""
+
+    frame: Frame = dataclasses.field(compare=False)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        del self.frame
+
+
 @functools.lru_cache(maxsize=32)
 def _compiled(step: _Step, own_frame: Frame, frame: Frame) -> Callable[..., Any]:
     # The link's frame is an argument too, so that a new shape is traced with the caller's own
     # closures. Those in the cache's key may have captured something that has since changed.
     @functools.partial(jax.jit, static_argnums=0)
     def sgdx_step(
-        own: Frame, settings: list[Array], arguments: list[Array], *operands: Any
+        own: _Lent, settings: list[Array], arguments: list[Array], *operands: Any
     ) -> PyTree:
         params, keywords = frame.fill(arguments)
-        return step.take(from_frame(own, settings), params, keywords, *operands)
+        return step.take(from_frame(own.frame, settings), params, keywords, *operands)
 
     return sgdx_step
 
