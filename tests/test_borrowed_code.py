@@ -77,6 +77,7 @@ def test_16_bit_gradients_of_float32_weights_need_no_weights(opt):
     [(getattr(ports.torch, name), "lr") for name in ports.torch.__all__]
     + [(getattr(ports.keras, name), "learning_rate") for name in ports.keras.__all__],
 )
+@pytest.mark.slow
 def test_inject_hyperparams_takes_every_port(factory, rate):
     options = {"momentum": 0.5, "nesterov": True} if factory.__name__ == "SGD" else {}
     if "options" in inspect.signature(factory).parameters:

@@ -95,6 +95,7 @@ def test_keywords_for_other_links_are_ignored():
 
 
 @pytest.mark.parametrize("rule", RULES)
+@pytest.mark.slow
 def test_vmap_and_grad_over_the_rate(rule):
     """The first element's gradient is exactly 0, where the root has no slope."""
     curvature, start = np.array([0.0, 1.0, 3.0]), np.array([1.0, -2.0, 0.5])

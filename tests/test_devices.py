@@ -146,6 +146,7 @@ def test_replicas_and_separate_runs_have_whole_weights(name):
 
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize("precision", ["32bit", "16bit", "8bit"])
+@pytest.mark.slow
 def test_lowers_for_gpu_and_tpu(rule, precision):
     opt = make(rule, state_precision=precision)
     w = WEIGHTS | {"table": jax.ShapeDtypeStruct((2**16, 2), jnp.bfloat16)}

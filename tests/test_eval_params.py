@@ -50,6 +50,7 @@ FACTORS = {
 
 @pytest.mark.parametrize("rule", RULES)
 @pytest.mark.parametrize("name", FACTORS)
+@pytest.mark.slow
 def test_a_factor_after_the_rule_is_as_one_on_its_rate(rule, name):
     found = evaluated(sgdx.chain(rule(1.0), FACTORS[name]))
     chex.assert_trees_all_close(found, evaluated(rule(0.01)), atol=2e-6)

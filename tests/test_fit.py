@@ -363,6 +363,7 @@ def test_arrays_stay_intact_and_nothing_compiles_twice():
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.usefixtures("on_a_cpu")
+@pytest.mark.slow
 def test_sharded_weights_and_data(axis_type):
     def loss(w, batch):
         return jnp.mean((jnp.sum(batch[0] * w[None], axis=1) - batch[1]) ** 2)

@@ -136,6 +136,7 @@ def test_the_best_is_measured_again_when_the_monitor_changes():
 
 
 @pytest.mark.parametrize("saver", ["pickle", "msgpack", "orbax"])
+@pytest.mark.slow
 def test_a_checkpoint_of_release_0_2_carries_on(saver):
     """Its callback saved it after three epochs under `patience=4`."""
 

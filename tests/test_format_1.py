@@ -86,6 +86,7 @@ def test_every_rule_and_port_opens_whole_and_carries_on(name):
 
 @pytest.mark.parametrize("precision", ["auto", "32bit", "16bit", "8bit"])
 @pytest.mark.parametrize("rule", ["nesterov", "adam", "adamax", "amsgrad"])
+@pytest.mark.slow
 def test_a_state_saved_as_a_list_of_leaves(rule, precision):
     params = {"wide": jnp.ones((3, 4)), "narrow": jnp.ones((3, 4), jnp.bfloat16), "n": jnp.int32(1)}
     opt, exact = make(rule, state_precision=precision), make(rule, state_precision="32bit")

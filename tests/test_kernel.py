@@ -475,6 +475,7 @@ def in_a_new_process(script, *arguments, **variables):
     return subprocess.check_output(command, env=environment, text=True)
 
 
+@pytest.mark.slow
 def test_the_persistent_cache_serves_another_process(tmp_path):
     """The second process compiles another kernel first, so numbered names would not match."""
     variables = {

@@ -167,6 +167,7 @@ def test_a_chain_of_optax_links_keeps_optaxs_state():
     chex.assert_trees_all_equal(sgdx.chain(*links).init(W), optax.chain(*links).init(W))
 
 
+@pytest.mark.slow
 def test_a_line_search_gets_its_keywords_afresh():
     opt, target = sgdx.chain(optax.lbfgs()), [1.0]
 

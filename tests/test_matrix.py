@@ -220,6 +220,7 @@ def test_runs_under_vmap():
     [("muon", AxisType.Auto), ("soap", AxisType.Explicit)],
 )
 @pytest.mark.usefixtures("on_a_cpu")
+@pytest.mark.slow
 def test_a_mesh_shares_out_the_matrices_and_keeps_the_shardings(rule, kind):
     mesh = cpu_mesh((4, 2), ("data", "model"), kind)
     w, g = ({name: normal((8, 12), i + j) for i, name in enumerate("uvwxyz")} for j in (0, 9))

@@ -102,6 +102,7 @@ def assert_close(found, wanted, tolerance):
 
 
 @pytest.mark.parametrize("name", PAPERS)
+@pytest.mark.slow
 def test_the_papers_arithmetic_through_a_sharded_chain(name):
     wanted = {k: PAPERS[name][0](w, GRADS[k], 0.3 * ONLY_W[k]) for k, w in START.items()}
     opt = make(name, weight_decay=0.3, mask=ONLY_W)
@@ -129,6 +130,7 @@ def test_the_papers_arithmetic_through_a_sharded_chain(name):
         ("schedule_free_adamw", {"b1": 0.8, "weight_decay": 0.1, "weight_lr_power": 1.5}),
     ],
 )
+@pytest.mark.slow
 def test_taking_over_from_optax_keeps_its_trajectory(name, options):
     is_free = name == "schedule_free_adamw"
     peer = getattr(optax.contrib if is_free else optax, name)(0.1 if is_free else rate, **options)

@@ -127,6 +127,7 @@ def test_a_run_that_changes_hands_is_the_unbroken_optax_run(seed, tmp_path):
         lambda o: o.adabelief(1e-2, eps=1e-4, eps_root=1e-4),
     ],
 )
+@pytest.mark.slow
 def test_an_optax_run_on_16_bit_weights_carries_on(recipe, dtype):
     w, grads = jnp.ones((40, 50), dtype), 1 + normal((6, 40, 50), 0, dtype) / 4
     theirs, ours = recipe(optax), recipe(port)

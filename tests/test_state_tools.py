@@ -74,6 +74,7 @@ def test_codes_and_moments_cannot_be_mistaken_for_each_other(restore):
 
 
 @EACH
+@pytest.mark.slow
 def test_casting_averaging_and_zeroing_mean_what_they_say(opt):
     w = ZEROS["bfloat16"]
     state, other = run(opt, w, GRADS)[0], run(opt, w, GRADS[::-1])[0]
