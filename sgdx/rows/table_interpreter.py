@@ -138,8 +138,8 @@ class TableInterpreter:
     def _scan(self, eqn: JaxprEqn, args: list[Value], probes: Probes) -> _Results:
         params = _jaxprs.params(eqn)
         body = params["jaxpr"]
-        carried = _count_unstacked(eqn.outvars, body.out_avals)
-        fixed = _count_unstacked(eqn.invars, body.in_avals) - carried
+        carried = _jaxprs.count_unstacked(eqn.outvars, body.out_avals)
+        fixed = _jaxprs.count_unstacked(eqn.invars, body.in_avals) - carried
         varying = self._whole(eqn, args[fixed:])
 
         def step(carry: list[Array], sliced: tuple[list[Array], Probes]) -> Any:
@@ -193,11 +193,6 @@ def _is_float_cast(eqn: JaxprEqn) -> bool:
         return False
     atoms: list[Any] = [*eqn.invars, *eqn.outvars]
     return all(jnp.issubdtype(atom.aval.dtype, jnp.floating) for atom in atoms)
-
-
-def _count_unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-    """How many of a scan's inputs or outputs have the same shape inside it as outside."""
-    return sum(x.aval.shape == aval.shape for x, aval in zip(outer, inner, strict=True))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
