@@ -20,6 +20,14 @@ _Replace: TypeAlias = Callable[[JaxprEqn], JaxprEqn]
 PLAIN_CALLS = frozenset({"jit", "closed_call"})
 # All calls that compute their body, including those with their own rules for differentiation.
 CALLS = PLAIN_CALLS | {"checkpoint", "custom_jvp_call", "custom_vjp_call"}
+COPIES = {"copy", "stop_gradient", "name", "reshard"}
+ELEMENTWISE = set(
+    """abs acos acosh add and asin asinh atan atan2 atanh bitcast_convert_type cbrt ceil clamp
+    complex conj convert_element_type cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor
+    ge gt imag integer_pow is_finite le lgamma log log1p logistic lt max min mul ne neg nextafter
+    not or pow real reduce_precision rem round rsqrt select_n shift_left shift_right_arithmetic
+    shift_right_logical sign sin sinh sqrt square sub tan tanh xor""".split()  # noqa: SIM905
+)
 
 # The parameter in which the shared primitive keeps its object.
 _OBJECT = "_prim"
@@ -81,6 +89,25 @@ def rewrite(jaxpr: _Jaxpr, replace: _Replace) -> _Jaxpr:
         return jaxpr if _same(eqns, jaxpr.eqns) else jaxpr.replace(eqns=eqns)
     inner = rewrite(jaxpr.jaxpr, replace)
     return jaxpr if inner is jaxpr.jaxpr else jaxpr.replace(jaxpr=inner)
+
+
+def names_in(jaxpr: ClosedJaxpr) -> set[str]:
+    """The names of a jaxpr's operations, inside calls, loops and branches too."""
+    found = set()
+
+    def note(eqn: JaxprEqn) -> JaxprEqn:
+        found.add(name(eqn))
+        return eqn
+
+    rewrite(jaxpr, note)
+    return found
+
+
+def current_trace() -> object:
+    """A value that equals another only if both were taken in the same trace."""
+    # In jax 0.8 this is not yet in `jax.extend`.
+    module: Any = core if hasattr(core, "get_opaque_trace_state") else jax.core
+    return module.get_opaque_trace_state(None)
 
 
 def _rewrite_param(value: object, replace: _Replace) -> object:

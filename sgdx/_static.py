@@ -15,6 +15,7 @@ from sgdx._trees import PyTree, TreeDef
 # How far to look into closures that hold closures, which may form a cycle.
 DEEPEST_CLOSURE = 12
 _SMALL_ARRAY = 2**16
+_NUMBER = float | complex | np.inexact | np.ndarray | jax.Array | jax.ShapeDtypeStruct
 
 
 def package_of(x: object) -> str:
@@ -87,9 +88,7 @@ class Frame(NamedTuple):
     def of(cls, tree: PyTree) -> tuple["Frame", list[ArrayLike]]:
         """The frame, and the numbers that were taken out of it."""
         leaves, treedef = jax.tree.flatten(tree)
-        numbers = [
-            isinstance(x, float | complex | np.inexact | np.ndarray | jax.Array) for x in leaves
-        ]
+        numbers = [isinstance(x, _NUMBER) for x in leaves]
         others = {i: x for i, x in enumerate(leaves) if not numbers[i]}
         return cls(treedef, Static(others)), [x for i, x in enumerate(leaves) if numbers[i]]
 

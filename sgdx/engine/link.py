@@ -13,7 +13,7 @@ from jax import Array
 from sgdx import _trees
 from sgdx._static import Frame
 from sgdx._trees import Path, PyTree, TreeDef
-from sgdx.engine import counting, guard, inputs
+from sgdx.engine import counting, deferral, guard, inputs
 from sgdx.engine.dependence import Effect
 from sgdx.engine.evaluation import Evaluation
 from sgdx.engine.rows import ids_by_leaf
@@ -226,8 +226,9 @@ class Link(Settings, optax.GradientTransformationExtraArgs):
         ids = None if rows is None else ids_by_leaf(rows, leaves, treedef)
         step = _Step(treedef, output, unrounded, support.copies_weights(used))
         numbers = {k: x for k, x in keywords.items() if not any(map(callable, jax.tree.leaves(x)))}
-        if self.runs_user_code or (len(numbers) < len(keywords) and self.calls_keywords):
-            # Such code may read anything, so a trace that was made with it cannot be used again.
+        # Such code may read anything, so a trace that was made with it cannot be used again.
+        calls_code = self.runs_user_code or (len(numbers) < len(keywords) and self.calls_keywords)
+        if calls_code or deferral.current():
             used, counter, ids = jax.tree.map(inputs.as_array, (used, counter, ids))
             state = inputs.as_state(state)
             state, outputs = step.take(self, params, keywords, used, state, counter, ids)

@@ -13,6 +13,7 @@ from jax import Array
 
 from sgdx import _trees
 from sgdx._trees import Path, PyTree, promoted
+from sgdx.engine import deferral
 from sgdx.kernel.fuse import RESULT, Arrays, Fused, NotElementwiseError
 from sgdx.rules.rule import Squares
 from sgdx.state.rounding import Noise, Seeds
@@ -237,7 +238,10 @@ def _with_fused(
 ) -> PyTree:
     tables = () if ids is None else names[1:]
     norms = [name for name in names if name.startswith(of_norms)]
-    fused = Fused(arithmetic, (seeds, scalars), names, when, ids, tables, is_measured, norms)
+    if ids is None and (later := deferral.current()):
+        fused = later.fused(arithmetic, (seeds, scalars), names, when, is_measured, norms)
+    else:
+        fused = Fused(arithmetic, (seeds, scalars), names, when, ids, tables, is_measured, norms)
     return use(fused, arrays, not arithmetic.stages and when is None and ids is None)
 
 

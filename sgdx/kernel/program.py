@@ -13,14 +13,6 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
 from sgdx import _jaxprs
 
 _RESHAPES = {"broadcast_in_dim", "reshape", "squeeze"}
-_COPIES = {"copy", "stop_gradient", "name", "reshard"}
-_ELEMENTWISE = set(
-    """abs acos acosh add and asin asinh atan atan2 atanh bitcast_convert_type cbrt ceil clamp
-    complex conj convert_element_type cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor
-    ge gt imag integer_pow is_finite le lgamma log log1p logistic lt max min mul ne neg nextafter
-    not or pow real reduce_precision rem round rsqrt select_n shift_left shift_right_arithmetic
-    shift_right_logical sign sin sinh sqrt square sub tan tanh xor""".split()  # noqa: SIM905
-)
 
 
 class Op(NamedTuple):
@@ -134,7 +126,7 @@ class _Inliner:
         is_same = name == "broadcast_in_dim" and all(
             getattr(var.aval, "shape", None) == self.shape for var in (*eqn.invars, *eqn.outvars)
         )
-        if name in _COPIES or is_same or (name in _RESHAPES and is_uniform):
+        if name in _jaxprs.COPIES or is_same or (name in _RESHAPES and is_uniform):
             return [operands[0]]
         # A token, which orders effects, has no dtype or shape.
         dtypes = [var.aval.dtype for var in eqn.outvars if hasattr(var.aval, "dtype")]
@@ -149,7 +141,7 @@ class _Inliner:
 
     def is_elementwise(self, eqn: JaxprEqn, is_uniform: bool) -> bool:
         shapes = [getattr(var.aval, "shape", None) for var in (*eqn.invars, *eqn.outvars)]
-        if _jaxprs.name(eqn) in _ELEMENTWISE:
+        if _jaxprs.name(eqn) in _jaxprs.ELEMENTWISE:
             return is_uniform or shapes[-1] == self.shape
         # Any operation from uniform scalars to scalars is the same for every element.
         return is_uniform and all(shape == () for shape in shapes)

@@ -1,0 +1,294 @@
+"""Rebuilds a scan so that it also does the work that waited for its stacked results.
+
+Weights and moments then ride in the scan's carry, where each layer's part is overwritten.
+"""
+
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import jaxpr_as_fun
+
+from sgdx import _jaxprs
+from sgdx.release import deferred, slicing
+from sgdx.release.graph import Node, Value
+from sgdx.release.program import Program
+from sgdx.release.slicing import Axes
+
+
+@dataclasses.dataclass(frozen=True)
+class Loop:
+    """A scan, with the nodes that have moved into it.
+
+    Attributes:
+        moved: those nodes, in order.
+        sliced: the axis of each value that exists only as one layer's slice inside the loop.
+        written: for each input whose memory is overwritten, the value that it ends up with.
+    """
+
+    program: Program
+    scan: Node
+    moved: Mapping[Node, Axes] = dataclasses.field(default_factory=dict)
+    sliced: Mapping[Value, int] = dataclasses.field(default_factory=dict)
+    written: Mapping[Value, Value] = dataclasses.field(default_factory=dict)
+
+    @property
+    def length(self) -> int:
+        return self.scan.eqn.params["length"]
+
+    def run(self, known: Mapping[Value, Any]) -> dict[Value, Array]:
+        """The scan's results, the written arrays, and the reductions over the layers."""
+        params, (fixed, carried, stacked), (finals, results) = (
+            self.scan.eqn.params,
+            *parts(self.scan),
+        )
+        # Slicing a weight before it is cast or transposed saves a copy of the whole stack.
+        picked = [x for x in stacked if slicing.derives(x, 0, self.length, self.program.stored)]
+        if not self.moved and not any(x.node for x in picked):
+            return dict(
+                zip(
+                    self.scan.outputs,
+                    self.scan.apply([known[x] for x in self.scan.inputs]),
+                    strict=True,
+                )
+            )
+        reduced = [
+            y
+            for node, axes in self.moved.items()
+            for y, i in zip(node.outputs, axes.outputs, strict=True)
+            if i is None
+        ]
+        collected = [y for y in results if y not in self.sliced] + reduced
+
+        def body(carry: Any, item: Any) -> tuple[Any, list[Array]]:
+            (inner, buffers), (index, given) = carry, item
+            layer = _Layer(self, known, index, dict(zip(self.written, buffers, strict=True)))
+            xs = [
+                lax.squeeze(layer.read(x, 0), [0]) if own is None else own
+                for x, own in zip(stacked, given, strict=True)
+            ]
+            out = jaxpr_as_fun(params["jaxpr"])(*(known[x] for x in fixed), *inner, *xs)
+            found = dict(zip(results, out[len(finals) :], strict=True))
+            layer.slices |= {
+                (y, 0): lax.expand_dims(x, [0]) for y, x in found.items() if y in self.sliced
+            }
+            for group in deferred.in_groups([*self.moved]):
+                found |= layer.run(group)
+            return (out[: len(finals)], layer.finished()), [found[y] for y in collected]
+
+        start = [known[x] for x in carried], [known[x] for x in self.written]
+        items = (
+            jnp.arange(self.length, dtype=jnp.int32),
+            [None if x in picked else known[x] for x in stacked],
+        )
+        with self.scan.eqn.ctx.manager:
+            (inner, buffers), stacks = lax.scan(
+                body, start, items, reverse=params["reverse"], unroll=params["unroll"]
+            )
+        found = dict(
+            zip(
+                [*finals, *self.written.values(), *collected],
+                [*inner, *buffers, *stacks],
+                strict=True,
+            )
+        )
+        return found | {y: _combined(y, found[y], known) for y in reduced}
+
+
+def parts(scan: Node) -> tuple[tuple[list[Value], ...], tuple[list[Value], ...]]:
+    """A scan's fixed, carried and stacked inputs, and its carried and stacked outputs."""
+    body, inputs = scan.eqn.params["jaxpr"], scan.inputs
+    carried = _jaxprs.count_unstacked(scan.outputs, body.out_avals)
+    first = _jaxprs.count_unstacked(inputs, body.in_avals)
+    own = inputs[: first - carried], inputs[first - carried : first], inputs[first:]
+    return own, (scan.outputs[:carried], scan.outputs[carried:])
+
+
+def is_loop(node: Node) -> bool:
+    length = node.eqn.params.get("length")
+    return node.eqn.primitive.name == "scan" and isinstance(length, int) and length > 1
+
+
+def plan(
+    program: Program,
+    scan: Node,
+    later: Sequence[Node],
+    late: Collection[Value],
+    wanted: Collection[Value],
+) -> Loop:
+    """Move into a scan the nodes that use up its stacked results, so that those are never stored.
+
+    Args:
+        program: that which the scan is in.
+        scan: a node of the backward pass.
+        later: the nodes that could move, being ready when the scan has run.
+        late: the values that do not exist before the scan.
+        wanted: the values that are needed by anything other than those nodes.
+    """
+    results = set(parts(scan)[1][1])
+    while True:
+        loop, origins = _with_all_that_can_move(Loop(program, scan), results, later, late)
+        used = {x for node in later if node not in loop.moved for x in node.inputs}
+        written, spilled = dict[Value, Value](), set[Value]()
+        for value in (x for x in loop.sliced if x in used or x in wanted):
+            home = _home(loop, value)
+            if home is None or home in written:
+                # It would need memory of its own, so the scan may as well give its whole result.
+                spilled |= origins[value]
+            else:
+                written[home] = value
+        if not spilled:
+            return dataclasses.replace(loop, written=written)
+        results -= spilled
+
+
+def _with_all_that_can_move(
+    loop: Loop, results: set[Value], later: Sequence[Node], late: Collection[Value]
+) -> tuple[Loop, dict[Value, set[Value]]]:
+    """The loop, and the results of the scan that each of its slices comes from."""
+    sliced, origins, moved = (
+        {y: 0 for y in loop.scan.outputs if y in results},
+        {y: {y} for y in results},
+        {},
+    )
+    # A slice that is written to an input's memory can be read from there after the loop.
+    unstored, pressing = set(results), set()
+    for node in later:
+        own = [x for x in node.inputs if x in sliced]
+        if not own or any(x in late and x not in sliced for x in node.inputs):
+            continue
+        if axes := deferred.forwards(node, sliced, loop.length):
+            moved[node] = axes
+            new = {
+                y: axis
+                for y, axis in zip(node.outputs, axes.outputs, strict=True)
+                if axis is not None
+            }
+            sliced |= new
+            origins |= dict.fromkeys(new, set().union(*(origins[x] for x in own)))
+            if not unstored.isdisjoint(own):
+                pressing.add(node)
+                unstored |= new.keys() - loop.program.replaces.keys()
+    for node in reversed(moved):
+        if node in pressing:
+            pressing |= {x.node for x in node.inputs if x.node in moved}
+    moved = {node: axes for node, axes in moved.items() if node in pressing}
+    sliced = {x: axis for x, axis in sliced.items() if x in results or x.node in moved}
+    return dataclasses.replace(loop, moved=moved, sliced=sliced), origins
+
+
+def _home(loop: Loop, value: Value) -> Value | None:
+    """The array from before the loop whose memory a slice can be written to."""
+    found: Value | None = value
+    while found in loop.sliced:
+        found = loop.program.replaces.get(found)
+    return found
+
+
+def _combined(value: Value, by_layer: Array, known: Mapping[Value, Any]) -> Array:
+    assert value.node is not None
+    if (call := deferred.call_of(value.node)) is None:
+        return slicing.combined(value.node, by_layer)
+    shared = call.unpack([known.get(x) for x in value.node.inputs])[0]
+    old = deferred.replaced(value)
+    return call.work.combined(shared, by_layer, old and known[old])
+
+
+class _Layer:
+    """The arrays of one turn of a loop."""
+
+    def __init__(
+        self, loop: Loop, known: Mapping[Value, Any], index: Array, buffers: dict[Value, Array]
+    ) -> None:
+        self.loop, self.known, self.index, self.buffers = loop, known, index, buffers
+        self.slices: dict[tuple[Value, int], Array] = {}
+        # For each buffer, the value whose slice for this layer it now holds.
+        self.holds = {home: home for home in buffers}
+
+    def read(self, value: Value, axis: int | None) -> Array:
+        if axis is None:
+            return self.known[value]
+        if (value, axis) not in self.slices:
+            self.slices[value, axis] = self._slice(value, axis)
+        return self.slices[value, axis]
+
+    def run(self, group: list[Node]) -> dict[Value, Array]:
+        """Run some moved nodes. Keeps their slices, and returns their other outputs."""
+        moved, found = self.loop.moved, dict[Value, Array]()
+        if deferred.call_of(node := group[0]) is None:
+            found |= self._apply(node, moved[node])
+        elif rest := [node for node in group if not self._run_in_place(node)]:
+            operands = [[*map(self.read, node.inputs, moved[node].inputs)] for node in rest]
+            found |= deferred.run(rest, operands, self.index)
+        sliced = self.loop.sliced
+        self.slices |= {(y, sliced[y]): x for y, x in found.items() if y in sliced}
+        return {y: x for y, x in found.items() if y not in sliced}
+
+    def finished(self) -> list[Array]:
+        """The buffers, each with this layer's slice of its last value."""
+        for home, value in self.loop.written.items():
+            if self.holds[home] is not value:
+                axis = self.loop.sliced[value]
+                new = self.read(value, axis)
+                start = self.index * new.shape[axis]
+                self.buffers[home] = lax.dynamic_update_slice_in_dim(
+                    self.buffers[home], new, start, axis, allow_negative_indices=False
+                )
+        return [*self.buffers.values()]
+
+    def _buffer(self, value: Value, axis: int) -> Array | None:
+        """The carried array that holds this slice. Along another axis, it has been written over."""
+        home = _home(self.loop, value)
+        if home is None or self.holds.get(home) is not value:
+            return None
+        return self.buffers[home] if self.loop.sliced[self.loop.written[home]] == axis else None
+
+    def _slice(self, value: Value, axis: int) -> Array:
+        length, whole = self.loop.length, self._buffer(value, axis)
+        if (
+            whole is None
+            and value.node
+            and slicing.derives(value, axis, length, self.loop.program.stored)
+        ):
+            axes = slicing.backwards(value, axis, length)
+            assert axes is not None
+            return self._apply(value.node, axes)[value]
+        whole, size = self.known[value] if whole is None else whole, value.shape[axis] // length
+        return lax.dynamic_slice_in_dim(
+            whole, self.index * size, size, axis, allow_negative_indices=False
+        )
+
+    def _apply(self, node: Node, axes: Axes) -> dict[Value, Array]:
+        operands = [*map(self.read, node.inputs, axes.inputs)]
+        return dict(
+            zip(node.outputs, slicing.apply(node, axes, operands, self.loop.length), strict=True)
+        )
+
+    def _run_in_place(self, node: Node) -> bool:
+        """Let the engine write straight to the buffers, if it can."""
+        call, axes = node.eqn.params["call"], self.loop.moved[node]
+        if set(axes.inputs) != {None, 0}:
+            return False
+        values = call.unpack(node.inputs)[1]
+        outputs = dict(zip(call.outputs, node.outputs, strict=True))
+        whole = {
+            name: buffer
+            for name, x in values.items()
+            if name != "x"
+            and (name not in outputs or self.loop.program.replaces.get(outputs[name]) is x)
+            and (buffer := self._buffer(x, 0)) is not None
+        }
+        # Later nodes may still want the old slices. XLA drops those that are never used.
+        shared, slices = call.unpack([*map(self.read, node.inputs, axes.inputs)])
+        with node.eqn.ctx.manager:
+            found = whole and call.work.in_place(
+                shared, {call.position: slices | whole}, set(whole), self.index
+            )
+        for name, x in found[call.position].items() if found else ():
+            if name in whole and (home := _home(self.loop, values[name])):
+                self.buffers[home], self.holds[home] = x, outputs[name]
+            else:
+                self.slices[outputs[name], 0] = x
+        return bool(found)
