@@ -26,7 +26,8 @@ class Work(abc.ABC):
     """A function of some leaves, each keyed by its position, that treats each leaf alone.
 
     A leaf's arrays are named, and "x" is its update so far. An output replaces the array of its
-    name, and `RESULT` is shaped like "x".
+    name, and `RESULT` is shaped like "x". What the leaves share is a pair: a tree of scalars, and
+    the condition under which the work is done, or None for always.
     """
 
     @abc.abstractmethod
@@ -42,7 +43,7 @@ class Work(abc.ABC):
         return by_layer.sum(0)
 
     def in_place(self, shared: Any, leaves: Leaves, whole: set[str], layer: Array) -> Leaves | None:
-        """As `run` for one leaf, whose arrays named in `whole` are not sliced; None if it cannot."""
+        """As `run` for one leaf, with the arrays in `whole` not sliced; None if it cannot."""
         return None
 
 
@@ -124,13 +125,21 @@ def in_groups(nodes: Sequence[Node]) -> Iterator[list[Node]]:
 
 
 def run(
-    group: Sequence[Node], operands: Sequence[Sequence[Array]], layer: Array | None = None
+    group: Sequence[Node],
+    operands: Sequence[Sequence[Array]],
+    layer: Array | None = None,
+    gate: Array | None = None,
 ) -> dict[Value, Array]:
-    """The outputs of a group of the engine's nodes, from each node's operands."""
+    """The outputs of one of `in_groups`, from each node's operands. The engine waits for `gate`."""
+    if call_of(first := group[0]) is None:
+        return dict(zip(first.outputs, first.apply(operands[0]), strict=True))
     calls: list[Call] = [node.eqn.params["call"] for node in group]
     leaves = {x.position: x.unpack(own)[1] for x, own in zip(calls, operands, strict=True)}
-    with group[0].eqn.ctx.manager:
-        found = calls[0].work.run(calls[0].unpack(operands[0])[0], leaves, layer)
+    scalars, when = calls[0].unpack(operands[0])[0]
+    if gate is not None and any(map(replaced, first.outputs)):
+        when = gate if when is None else when & gate
+    with first.eqn.ctx.manager:
+        found = calls[0].work.run((scalars, when), leaves, layer)
     return {
         value: found[call.position][name]
         for node, call in zip(group, calls, strict=True)

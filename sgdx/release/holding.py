@@ -59,7 +59,7 @@ def in_sweep(sweep: Sweep) -> dict[Path, str]:
         if len(nodes) > 1:
             found[path] = SHARED
         elif node and loop.is_loop(node):
-            is_stacked = len(own) == 1 and own <= set(loop.parts(node)[1][1])
+            is_stacked = len(own) == 1 and own <= set(loop.Parts.of(node).ys)
             found[path] = WHOLE if is_stacked else SHARED
         elif (
             node and _is_opaque(node) and yields[node] > size(sweep.program.gradients.values()) / 2

@@ -5,14 +5,14 @@ Weights and moments then ride in the scan's carry, where each layer's part is ov
 
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import jaxpr_as_fun
 
 from sgdx import _jaxprs
-from sgdx.release import deferred, slicing
+from sgdx.release import deferred, ordering, slicing
 from sgdx.release.graph import Node, Value
 from sgdx.release.program import Program
 from sgdx.release.slicing import Axes
@@ -40,70 +40,53 @@ class Loop:
 
     def run(self, known: Mapping[Value, Any]) -> dict[Value, Array]:
         """The scan's results, the written arrays, and the reductions over the layers."""
-        params, (fixed, carried, stacked), (finals, results) = (
-            self.scan.eqn.params,
-            *parts(self.scan),
-        )
+        scan, params, parts = self.scan, self.scan.eqn.params, Parts.of(self.scan)
         # Slicing a weight before it is cast or transposed saves a copy of the whole stack.
-        picked = [x for x in stacked if slicing.derives(x, 0, self.length, self.program.stored)]
+        picked = [x for x in parts.xs if slicing.derives(x, 0, self.length, self.program.stored)]
         if not self.moved and not any(x.node for x in picked):
-            return dict(
-                zip(
-                    self.scan.outputs,
-                    self.scan.apply([known[x] for x in self.scan.inputs]),
-                    strict=True,
-                )
-            )
-        reduced = [
-            y
-            for node, axes in self.moved.items()
-            for y, i in zip(node.outputs, axes.outputs, strict=True)
-            if i is None
-        ]
-        collected = [y for y in results if y not in self.sliced] + reduced
+            return deferred.run([scan], [[known[x] for x in scan.inputs]])
+        reduced = [y for node in self.moved for y in node.outputs if y not in self.sliced]
+        collected = [y for y in parts.ys if y not in self.sliced] + reduced
 
         def body(carry: Any, item: Any) -> tuple[Any, list[Array]]:
             (inner, buffers), (index, given) = carry, item
-            layer = _Layer(self, known, index, dict(zip(self.written, buffers, strict=True)))
+            layer = _Layer(self, known, index, buffers)
             xs = [
                 lax.squeeze(layer.read(x, 0), [0]) if own is None else own
-                for x, own in zip(stacked, given, strict=True)
+                for x, own in zip(parts.xs, given, strict=True)
             ]
-            out = jaxpr_as_fun(params["jaxpr"])(*(known[x] for x in fixed), *inner, *xs)
-            found = dict(zip(results, out[len(finals) :], strict=True))
-            layer.slices |= {
-                (y, 0): lax.expand_dims(x, [0]) for y, x in found.items() if y in self.sliced
-            }
-            for group in deferred.in_groups([*self.moved]):
-                found |= layer.run(group)
-            return (out[: len(finals)], layer.finished()), [found[y] for y in collected]
+            out = jaxpr_as_fun(params["jaxpr"])(*(known[x] for x in parts.fixed), *inner, *xs)
+            found = layer.run(dict(zip(scan.outputs, out, strict=True)))
+            return (out[: len(inner)], layer.finished()), [found[y] for y in collected]
 
-        start = [known[x] for x in carried], [known[x] for x in self.written]
-        items = (
-            jnp.arange(self.length, dtype=jnp.int32),
-            [None if x in picked else known[x] for x in stacked],
-        )
-        with self.scan.eqn.ctx.manager:
-            (inner, buffers), stacks = lax.scan(
+        start = [known[x] for x in parts.carried], [known[x] for x in self.written]
+        given = [None if x in picked else known[x] for x in parts.xs]
+        with scan.eqn.ctx.manager:
+            items = jnp.arange(self.length, dtype=jnp.int32), given
+            ends, stacks = lax.scan(
                 body, start, items, reverse=params["reverse"], unroll=params["unroll"]
             )
-        found = dict(
-            zip(
-                [*finals, *self.written.values(), *collected],
-                [*inner, *buffers, *stacks],
-                strict=True,
-            )
-        )
+        values = *parts.finals, *self.written.values(), *collected
+        found = dict(zip(values, [*ends[0], *ends[1], *stacks], strict=True))
         return found | {y: _combined(y, found[y], known) for y in reduced}
 
 
-def parts(scan: Node) -> tuple[tuple[list[Value], ...], tuple[list[Value], ...]]:
-    """A scan's fixed, carried and stacked inputs, and its carried and stacked outputs."""
-    body, inputs = scan.eqn.params["jaxpr"], scan.inputs
-    carried = _jaxprs.count_unstacked(scan.outputs, body.out_avals)
-    first = _jaxprs.count_unstacked(inputs, body.in_avals)
-    own = inputs[: first - carried], inputs[first - carried : first], inputs[first:]
-    return own, (scan.outputs[:carried], scan.outputs[carried:])
+class Parts(NamedTuple):
+    """A scan's inputs and outputs, by their roles."""
+
+    fixed: list[Value]
+    carried: list[Value]
+    xs: list[Value]
+    finals: list[Value]
+    ys: list[Value]
+
+    @classmethod
+    def of(cls, scan: Node) -> "Parts":
+        body, inputs, outputs = scan.eqn.params["jaxpr"], scan.inputs, scan.outputs
+        carried = _jaxprs.count_unstacked(outputs, body.out_avals)
+        end = _jaxprs.count_unstacked(inputs, body.in_avals)
+        own = inputs[: end - carried], inputs[end - carried : end], inputs[end:]
+        return cls(*own, outputs[:carried], outputs[carried:])
 
 
 def is_loop(node: Node) -> bool:
@@ -127,7 +110,7 @@ def plan(
         late: the values that do not exist before the scan.
         wanted: the values that are needed by anything other than those nodes.
     """
-    results = set(parts(scan)[1][1])
+    results = set(Parts.of(scan).ys)
     while True:
         loop, origins = _with_all_that_can_move(Loop(program, scan), results, later, late)
         used = {x for node in later if node not in loop.moved for x in node.inputs}
@@ -200,12 +183,13 @@ class _Layer:
     """The arrays of one turn of a loop."""
 
     def __init__(
-        self, loop: Loop, known: Mapping[Value, Any], index: Array, buffers: dict[Value, Array]
+        self, loop: Loop, known: Mapping[Value, Any], index: Array, buffers: list[Array]
     ) -> None:
-        self.loop, self.known, self.index, self.buffers = loop, known, index, buffers
-        self.slices: dict[tuple[Value, int], Array] = {}
+        self.loop, self.known, self.index = loop, known, index
+        self.buffers = dict(zip(loop.written, buffers, strict=True))
         # For each buffer, the value whose slice for this layer it now holds.
-        self.holds = {home: home for home in buffers}
+        self.holds = {home: home for home in self.buffers}
+        self.slices: dict[tuple[Value, int], Array] = {}
 
     def read(self, value: Value, axis: int | None) -> Array:
         if axis is None:
@@ -214,17 +198,22 @@ class _Layer:
             self.slices[value, axis] = self._slice(value, axis)
         return self.slices[value, axis]
 
-    def run(self, group: list[Node]) -> dict[Value, Array]:
-        """Run some moved nodes. Keeps their slices, and returns their other outputs."""
-        moved, found = self.loop.moved, dict[Value, Array]()
-        if deferred.call_of(node := group[0]) is None:
-            found |= self._apply(node, moved[node])
-        elif rest := [node for node in group if not self._run_in_place(node)]:
-            operands = [[*map(self.read, node.inputs, moved[node].inputs)] for node in rest]
-            found |= deferred.run(rest, operands, self.index)
-        sliced = self.loop.sliced
-        self.slices |= {(y, sliced[y]): x for y, x in found.items() if y in sliced}
-        return {y: x for y, x in found.items() if y not in sliced}
+    def run(self, results: dict[Value, Array]) -> dict[Value, Array]:
+        """Run the moved nodes on the body's results. Returns the values that are not slices."""
+        moved, sliced, found = self.loop.moved, self.loop.sliced, dict(results)
+        self.slices |= {(y, 0): lax.expand_dims(x, [0]) for y, x in results.items() if y in sliced}
+        if (is_read := ordering.gate([*results.values()])) is not None:
+            self.index = jnp.where(is_read, self.index, 0)
+        for group in deferred.in_groups([*moved]):
+            if deferred.call_of(group[0]) is None:
+                new = self._apply(group[0], moved[group[0]])
+            else:
+                rest = [node for node in group if not self._run_in_place(node)]
+                operands = [[*map(self.read, node.inputs, moved[node].inputs)] for node in rest]
+                new = deferred.run(rest, operands, self.index) if rest else {}
+            self.slices |= {(y, sliced[y]): x for y, x in new.items() if y in sliced}
+            found |= new
+        return found
 
     def finished(self) -> list[Array]:
         """The buffers, each with this layer's slice of its last value."""

@@ -48,7 +48,7 @@ class DeferredFused:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Pass(Work):
-    """The fields are as for `Fused`. What is shared is its scalars and its condition."""
+    """The fields are as for `Fused`."""
 
     function: _Function
     names: Sequence[str]
@@ -93,7 +93,7 @@ class _Pass(Work):
 
     def in_place(self, shared: Any, leaves: Leaves, whole: set[str], layer: Array) -> Leaves | None:
         """On a CPU, the native loop takes a layer as rows of a table, which saves copying them."""
-        ((position, arrays),) = leaves.items()
+        (arrays,) = leaves.values()
         is_native = jax.default_backend() == "cpu" and all(map(is_plain, arrays.values()))
         if not is_native or self.is_sum or self.norms or arrays["x"].size < LARGE // 4:
             return None

@@ -1,6 +1,7 @@
 """A gradient and a step as one graph, and the part that each of its values plays."""
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable
@@ -112,11 +113,7 @@ def _replacements(old: PyTree, new: PyTree) -> dict[Value, Value]:
             versions = [last]
             while (earlier := deferred.replaced(versions[-1])) is not None:
                 versions.append(earlier)
-            found |= (
-                dict(zip(versions, versions[1:], strict=False))
-                if versions[-1] is first
-                else {last: first}
-            )
+            found |= dict(itertools.pairwise(versions)) if versions[-1] is first else {last: first}
     return found
 
 

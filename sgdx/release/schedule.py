@@ -4,10 +4,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 
 from sgdx._trees import Path
-from sgdx.release import holding, loop, sweep
+from sgdx.release import holding, loop, ordering, sweep
 from sgdx.release.graph import Value, ancestors
 from sgdx.release.program import Program
 from sgdx.release.sweep import Sweep
@@ -40,7 +39,8 @@ class Schedule:
                 else sweep.run([node], known)
             )
         for own, earlier in zip(self.sweeps, [[program.value], *program.waits], strict=True):
-            known[program.seed] = _one_after([known[x] for x in earlier])
+            # Since the seed waits for the sweep before, XLA can neither merge nor mix the two.
+            known[program.seed] = ordering.always(known[x] for x in earlier).astype(jnp.float32)
             known |= own.run(known)
         return jax.tree.unflatten(program.tree, [known[x] for x in program.outputs])
 
@@ -77,9 +77,3 @@ class Schedule:
 
 def _order(value: Value) -> int:
     return value.node.index if value.node else -1
-
-
-def _one_after(values: list[Array]) -> Array:
-    """1, which XLA cannot know until it has these values, so it neither merges nor mixes sweeps."""
-    total = sum((jnp.real(x).astype(jnp.float32).sum() for x in values), jnp.float32(0))
-    return jnp.where(jnp.isnan(total) & (total > 0), jnp.float32(0), jnp.float32(1))

@@ -1,14 +1,13 @@
 """One backward pass, with each part of the step placed as early as its gradient allows."""
 
 import bisect
-import itertools
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any
 
-import jax
-from jax import Array, lax
+from jax import Array
 
-from sgdx.release import deferred, loop, slicing
+from sgdx.release import deferred, loop, ordering, slicing
 from sgdx.release.graph import Node, Value, ancestors
 from sgdx.release.loop import Loop
 from sgdx.release.program import Program, size
@@ -57,37 +56,29 @@ class Sweep:
 
     def run(self, known: Mapping[Value, Any]) -> dict[Value, Array]:
         """The wanted values."""
-        found = dict(known)
+        found, by_time = dict(known), defaultdict(list)
         moved = {node for own in self.loops.values() for node in own.moved}
-        order = sorted(
-            (x for x in self.nodes if x not in moved), key=lambda x: (self.times[x], x.index)
-        )
-        last_use = {x: self.times[node] for node in self.backward for x in node.inputs}
-        for node in self.backward:
-            last_use |= {x: max(last_use[x], self.times[node]) for x in node.inputs}
-        live: list[Value] = []
-        for time, own in itertools.groupby(order, self.times.__getitem__):
-            nodes = list(own)
-            for group in deferred.in_groups(nodes):
-                found |= (
-                    self.loops[group[0]].run(found) if group[0] in self.loops else run(group, found)
-                )
-            live += [
-                y
-                for node in filter(self._is_backward, nodes)
-                for y in node.outputs
-                if time > _START
-            ]
-            stepped = [
-                y
-                for node in nodes
-                if not self._is_backward(node)
-                for y in node.outputs
-                if self._lasts(y)
-            ]
-            if stepped and time in self._turns:
-                live = [x for x in live if last_use.get(x, _START) > time and x in found]
-                found |= _together({x: found[x] for x in (*live, *stepped)}) if live else {}
+        for node in (x for x in self.nodes if x not in moved):
+            by_time[self.times[node]].append(node)
+        last_read, live = self._last_reads(), list[Value]()
+        for time, nodes in sorted(by_time.items()):
+            backward = [*filter(self._is_backward, nodes)]
+            for node in backward:
+                own = self.loops.get(node)
+                found |= own.run(found) if own else run([node], found)
+            # Those from the start, such as a penalty's terms, are best fused into their uses.
+            live += [y for x in backward for y in x.outputs if time > _START and y in found]
+            if not (step := nodes[len(backward) :]):
+                continue
+            gradients = [x for x in live if x in self.program.bulk]
+            live = [x for x in live if last_read.get(x, _START) > time]
+            gate = ordering.gate([found[x] for x in (*live, *gradients)]) if time > _START else None
+            for group in deferred.in_groups(step):
+                found |= run(group, found, gate)
+            # XLA is otherwise free to finish the backward pass first, and to hold every gradient.
+            if live and (stepped := [y for node in step for y in node.outputs if self._lasts(y)]):
+                tied = ordering.behind([found[x] for x in live], [found[x] for x in stepped])
+                found |= zip([*live, *stepped], tied, strict=True)
         return {x: found[x] for x in self.wanted}
 
     def _lasts(self, value: Value) -> bool:
@@ -153,25 +144,8 @@ class Sweep:
         return loop.plan(self.program, scan, later, late, whole | others)
 
 
-def run(group: list[Node], known: Mapping[Value, Any]) -> dict[Value, Array]:
+def run(
+    group: list[Node], known: Mapping[Value, Any], gate: Array | None = None
+) -> dict[Value, Array]:
     """The outputs of a group of nodes, on whole arrays."""
-    operands = [[known[x] for x in node.inputs] for node in group]
-    if deferred.call_of(node := group[0]):
-        return deferred.run(group, operands)
-    return dict(zip(node.outputs, node.apply(operands[0]), strict=True))
-
-
-def _together(arrays: dict[Value, Array]) -> dict[Value, Array]:
-    """The arrays, none of which can be used before all exist.
-
-    XLA is otherwise free to finish the backward pass first, and to hold every gradient.
-    """
-    tied = {
-        x: y
-        for x, y in arrays.items()
-        if getattr(y, "dtype", None) not in (None, jax.dtypes.float0)
-    }
-    # Inside `shard_map`, a barrier would make every array vary over the devices if one does.
-    if any(jax.typeof(y).sharding.mesh.manual_axes for y in tied.values()):
-        return {}
-    return dict(zip(tied, lax.optimization_barrier([*tied.values()]), strict=True))
+    return deferred.run(group, [[known[x] for x in node.inputs] for node in group], gate=gate)
