@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 
 from sgdx import _trees
 from sgdx._trees import Path, PyTree
@@ -15,6 +16,7 @@ from sgdx.engine.settings import static
 from sgdx.engine.updates import Unwritten, Updates
 from sgdx.rules.plan import Matrix
 from sgdx.state.rounding import Seeds, salts
+from sgdx.state.shardings import fitted, placed_like
 
 
 class Fused(Link):
@@ -47,17 +49,31 @@ class Fused(Link):
         treedef = _trees.flatten(params)[1]
         inner = Updates(treedef, leaves, params, updates.keywords, seeds, updates.when)
         inner, state = self._link_for(updates.params).apply(inner, state)
-        inner, arrays = inner.evaluated()
-        steps, done = dict(zip(weights, arrays, strict=True)), dict(enumerate(inner.leaves))
+        done = dict(enumerate(inner.leaves))
         state = jax.tree.map(lambda x: x.tree(done) if type(x) is Unwritten else x, state)
+        return self._joined(updates, inner), state
 
-        def joined(leaf: Leaf) -> jax.Array | None:
-            if leaf.x is None or (matrix := self.matrices.get(leaf.path)) is None:
-                return steps.get(leaf.path)
-            parts: Any = [steps[path] for path in part_paths(leaf.path, matrix)]
-            return matrix.joined(parts, leaf.x)
+    def _joined(self, updates: Updates, inner: Updates) -> Updates:
+        """The parts' updates, put together. The rate and the decay still wait for the write."""
+        by_path = {leaf.path: leaf for leaf in inner.leaves}
+        arrays, firsts = list[jax.Array | None](), list[int]()
+        for leaf in updates.leaves:
+            matrix = self.matrices.get(leaf.path)
+            paths = [leaf.path] if matrix is None else part_paths(leaf.path, matrix)
+            parts = [by_path[path].x for path in paths]
+            is_whole = matrix is None or leaf.x is None
+            arrays.append(parts[0] if is_whole else matrix.joined(parts, leaf.x))
+            firsts.append(by_path[paths[0]].position)
 
-        return updates.replaced([*map(joined, updates.leaves)], self.link.rule.name), state
+        def of_whole(scalar: jax.Array) -> jax.Array:
+            # A kernel's parts all have the same rate and decay.
+            return updates.per_leaf(scalar[np.array(firsts)]) if scalar.ndim else scalar
+
+        joined = updates.replaced(arrays, self.link.rule.name)
+        for stage in next((leaf.stages for leaf in inner.moving), ()):
+            assert not stage.stored, "a matrix rule has already written its moments"
+            joined = joined.add(stage.function, jax.tree.map(of_whole, stage.scalars))[0]
+        return joined
 
     def _parts_of(self, leaf: Leaf) -> dict[Path, jax.Array | None]:
         if (matrix := self.matrices.get(leaf.path)) is None:
@@ -72,8 +88,9 @@ class Fused(Link):
             if (matrix := self.matrices.get(path)) is None:
                 return w
             if isinstance(w, jax.ShapeDtypeStruct):
-                return tuple(w.update(shape=shape) for shape in matrix.part_shapes(w.shape))
-            return matrix.parts(w[...])
+                shapes = matrix.part_shapes(w.shape)
+                return tuple(w.update(shape=x, sharding=fitted(w.sharding, x)) for x in shapes)
+            return tuple(placed_like(w, part) for part in matrix.parts(w[...]))
 
         leaves, treedef = _trees.flatten(params)
         return treedef.unflatten(map(parts, _trees.paths(treedef), leaves))

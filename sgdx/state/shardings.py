@@ -1,9 +1,10 @@
 """Where a state's arrays lie on a mesh."""
 
+import collections
 import contextlib
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,20 +17,25 @@ from sgdx.rules.rule import Shape
 from sgdx.state.format import State, records, zeros_like
 from sgdx.state.propagation import is_shared
 
+_KeyPath: TypeAlias = tuple[Hashable, ...]
+_Sharding = TypeVar("_Sharding")
+
 
 def state_shardings(
     opt: optax.GradientTransformation, params: PyTree, *, over: str | Sequence[str] | None = None
 ) -> Any:
     """A sharding for each array of `opt.init(params)`, for `out_shardings` or a checkpoint.
 
-    An array shaped like its weight is sharded like it. A matrix rule's arrays of other shapes, such
-    as SOAP's bases, are split over the whole mesh. The rest are replicated. Nothing is allocated.
+    An array shaped like its weight, or like a part of a fused kernel, is sharded like that weight.
+    A matrix rule's arrays of other shapes, such as SOAP's bases, are split over the whole mesh. The
+    rest are replicated. Nothing is allocated.
 
     Args:
         opt: a transformation of sgdx or optax.
         params: the weights, or `jax.ShapeDtypeStruct`s that have their shardings.
         over: an axis of the mesh, or several, over which to split each weight's state as well
-            (ZeRO-1). An array with no dimension that the axis divides stays as it was.
+            (ZeRO-1). The first of three or more dimensions, which may be scanned layers, is split
+            only if no other will do. An array that the axis does not divide stays as it was.
 
     >>> mesh = jax.make_mesh((1,), ("data",), (jax.sharding.AxisType.Auto,))
     >>> w = jax.ShapeDtypeStruct((8, 4), "float32", sharding=jax.NamedSharding(mesh, jax.P()))
@@ -49,22 +55,26 @@ def state_shardings(
     axes = mesh.axis_names if mesh else ()
     if not set(names) <= set(axes):
         raise ValueError(f"over={over!r} must name axes of the weights' mesh, which has {axes}")
-    state, spread_out = _shapes_of_state(opt, params)
+    state, spread_out, parts = _shapes_of_state(opt, params)
     if mesh is None:
         return jax.tree.map(lambda _: given[0], state)
     replicated = NamedSharding(mesh, P())
 
-    def sharding(path: tuple[Any, ...], x: jax.ShapeDtypeStruct) -> NamedSharding:
+    def sharding(path: _KeyPath, x: jax.ShapeDtypeStruct) -> NamedSharding:
         if path in spread_out:
             return spread(mesh, x.shape)
+        is_part = path in parts
+        path = path[:-1] if is_part else path
         # A state holds trees like the weights, so an array's path ends with that of its weight.
         for w in (weights[path[i:]] for i in range(len(path) + 1) if path[i:] in weights):
             # L-BFGS keeps a history, with an axis before those of the weight.
             extra = x.ndim - np.ndim(w)
-            if x.shape[extra:] == np.shape(w):
+            if is_part or x.shape[extra:] == np.shape(w):
                 own = getattr(w, "sharding", None)
                 own = own if isinstance(own, NamedSharding) else replicated
-                return _split(own.update(spec=P(*[None] * extra, *own.spec)), x.shape, names)
+                own = fitted(own.update(spec=P(*[None] * extra, *own.spec)), x.shape)
+                leading = extra + (np.ndim(w) > 2)
+                return _split(own, x.shape, names, [*range(leading, x.ndim), *range(leading)])
         return replicated
 
     return jax.tree.map_with_path(sharding, state)
@@ -72,50 +82,73 @@ def state_shardings(
 
 def _shapes_of_state(
     opt: optax.GradientTransformation, params: PyTree
-) -> tuple[PyTree, set[tuple[Any, ...]]]:
-    """The state's shapes, and the paths of the matrix rules' arrays of their own shapes."""
-    paths: set[tuple[Any, ...]] = set()
+) -> tuple[PyTree, set[_KeyPath], set[_KeyPath]]:
+    """The state's shapes, the paths of matrix rules' own shapes, and those of kernels' parts."""
+    weights = dict(jax.tree.leaves_with_path(params))
+    own_shaped, parts = set[_KeyPath](), set[_KeyPath]()
 
     def init(params: PyTree) -> PyTree:
         state = opt.init(params)
-        layouts = (
-            (x.moments, getattr(x.made_by, "layout", None))
-            for x in records(state)
-            if isinstance(x, State)
-        )
-        trees = [
-            moments[layout.key(name)]
-            for moments, layout in layouts
-            if layout and layout.rule.scope == "matrix"
-            for name in layout.rule.shapes
-        ]
-        ids = set(map(id, jax.tree.leaves(trees)))
-        paths.update(path for path, x in jax.tree.leaves_with_path(state) if id(x) in ids)
+        paths = collections.defaultdict(list)
+        for path, x in jax.tree.leaves_with_path(state):
+            paths[id(x)].append(path)
+        for record in (x for x in records(state) if isinstance(x, State)):
+            layout = getattr(record.made_by, "layout", None)
+            if layout is None or layout.rule.scope != "matrix":
+                continue
+            for name, tree in layout.under_names(record.moments).items():
+                for path, x in jax.tree.leaves_with_path(tree):
+                    if name in layout.rule.shapes:
+                        own_shaped.update(paths[id(x)])
+                    elif path not in weights and path[:-1] in weights:
+                        parts.update(paths[id(x)])
         return state
 
-    return jax.eval_shape(init, params), paths
+    return jax.eval_shape(init, params), own_shaped, parts
 
 
 def spread(mesh: Any, shape: Shape) -> NamedSharding:
     """Over as much of the mesh as divides the shape. The first dimensions are preferred."""
     names = (name for name, size in mesh.shape.items() if size > 1)
-    return _split(NamedSharding(mesh, P()), shape, names)
+    return _split(NamedSharding(mesh, P()), shape, names, range(len(shape)))
 
 
-def _split(sharding: NamedSharding, shape: Shape, names: Iterable[str]) -> NamedSharding:
-    """Adds each of these axes of the mesh, if it is unused, to the first dimension it divides."""
+def _split(
+    sharding: NamedSharding, shape: Shape, names: Iterable[str], dimensions: Sequence[int]
+) -> NamedSharding:
+    """Adds each unused axis of the mesh to the first of these dimensions that it divides."""
     sizes = sharding.mesh.shape
     for name in names:
-        spec = [(x,) if isinstance(x, str) else tuple(x or ()) for x in sharding.spec]
+        spec = [tuple(jax.tree.leaves(x)) for x in sharding.spec]
         if any(name in axes for axes in spec):
             continue
-        for i, length in enumerate(shape):
-            spec += [()] * (i + 1 - len(spec))
-            if length % math.prod(sizes[axis] for axis in (*spec[i], name)) == 0:
-                spec[i] += (name,)
-                sharding = sharding.update(spec=P(*(axes or None for axes in spec)))
+        for i in dimensions:
+            longer = spec + [()] * (i + 1 - len(spec))
+            longer[i] += (name,)
+            if shape[i] % math.prod(sizes[axis] for axis in longer[i]) == 0:
+                sharding = sharding.update(spec=P(*(axes or None for axes in longer)))
                 break
     return sharding
+
+
+def fitted(sharding: _Sharding, shape: Shape) -> _Sharding:
+    """A weight's sharding for a part of it: whole along any dimension that it no longer divides."""
+    if not isinstance(sharding, NamedSharding):
+        return sharding
+    sizes = sharding.mesh.shape
+    spec = [
+        None if length % math.prod(sizes[axis] for axis in jax.tree.leaves(axes)) else axes
+        for axes, length in zip(sharding.spec, shape, strict=False)
+    ]
+    return sharding.update(spec=P(*spec))
+
+
+def placed_like(w: Array, part: Array) -> Array:
+    """A part of a weight, sharded like it. Under `jit` the compiler sees to that."""
+    sharding = None if isinstance(part, jax.core.Tracer) else getattr(w, "sharding", None)
+    if not isinstance(sharding, NamedSharding):
+        return part
+    return jax.device_put(part, fitted(sharding, part.shape))
 
 
 def spread_zeros(w: Any, dtype: np.dtype, shape: Shape) -> Array:
@@ -130,7 +163,7 @@ def spread_zeros(w: Any, dtype: np.dtype, shape: Shape) -> Array:
     # Made from the weight, or `jit` would drop that argument, and with it the mesh's devices.
     zeros = jnp.broadcast_to(zeros_like(w, dtype).sum(), shape)
     if mesh.explicit_axes:
-        explicit = _split(sharding.update(spec=P()), shape, mesh.explicit_axes)
+        explicit = _split(sharding.update(spec=P()), shape, mesh.explicit_axes, range(len(shape)))
         return jax.sharding.reshard(zeros, explicit if mesh.auto_axes else sharding)
     return jax.lax.with_sharding_constraint(zeros, sharding)
 
