@@ -26,6 +26,8 @@ SHAPES = {"layers": (12, 8, 4), "experts": (8, 4, 4), "gain": (8,)}
 SPECS = {"layers": P(None, "x", "y"), "experts": P(None, None, "y"), "gain": P()}
 PLAN = {"layers": sgdx.Matrix(), "experts": sgdx.Matrix()}
 MUON = sgdx.muon(0.1, plan=PLAN)
+# "y" divides the first part, but not the others.
+SPLIT = sgdx.muon(0.1, plan=PLAN | {"layers": sgdx.Matrix(split=(2, 1, 1))})
 # A large ε hides the rounding errors in the null space of a first covariance.
 SOAP = sgdx.soap(0.1, eps=1e-2, plan=PLAN)
 
@@ -61,8 +63,8 @@ def as_on_a_gpu(on_a_cpu, monkeypatch):
     ("opt", "kind"),
     [
         (SOAP, AUTO),
-        (MUON, EXPLICIT),
-        (sgdx.apply_if_finite(MUON, 1), AUTO),
+        (SPLIT, EXPLICIT),
+        (sgdx.apply_if_finite(SPLIT, 1), AUTO),
         (sgdx.adafactor(0.1, min_dim_size_to_factor=4), AUTO),
     ],
 )
@@ -97,6 +99,36 @@ def test_soaps_bases_are_split_over_the_whole_mesh_from_the_start(kind):
     assert [bases[name].addressable_data(0).shape for name in PLAN] == [(3, 4, 8), (1, 4, 4)]
 
 
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
+def test_the_parts_of_a_kernel_are_sharded_like_it(kind):
+    w = jax.device_put(model(), on_mesh(kind))
+    placed = sgdx.state_shardings(SPLIT, w)
+    parts = placed.inner_states["matrices"].inner_state.moments["m"]["layers"]
+    assert [x.spec for x in parts] == [SPECS["layers"], P(None, "x", None), P(None, "x", None)]
+    assert_placed(jax.jit(SPLIT.init)(w), placed)
+
+
+@pytest.mark.usefixtures("as_on_a_gpu")
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
+def test_accelerators_take_a_padded_stack_in_rounds(kind, monkeypatch):
+    def by_column(g, s, w):
+        s.m, s.size = s.m + g, s.size + g.sum(0)
+        return s.m * s.size[None] + w.sum()
+
+    monkeypatch.setattr(matrices, "_AT_ONCE", 32)
+    moments, shapes = dict.fromkeys(["m", "size"], "signed"), {"size": lambda shape: shape[1:]}
+    rule = sgdx.Rule(by_column, moments, shapes=shapes, scope="matrix")
+    opt = sgdx.by_plan(sgdx.from_rule(rule, 1.0), sgdx.sgd(1.0), {"": sgdx.Matrix()})
+    g, w = jax.device_put([normal((12, 8, 4), seed) for seed in (1, 2)], on_mesh(kind)["layers"])
+    state, found = jax.jit(opt.step)(g, opt.init(w), w)
+    assert_placed((state, found), (sgdx.state_shardings(opt, w), w.sharding))
+    g, w = wide(g), wide(w)
+    wanted = w + g * g.sum(1, keepdims=True) + w.sum((1, 2), keepdims=True)
+    np.testing.assert_allclose(found, wanted, atol=1e-4)
+    size = state.inner_states["matrices"].inner_state.moments["size"]
+    np.testing.assert_allclose(size, g.sum(1), atol=1e-5)
+
+
 OTHERS = {
     "8-bit": sgdx.adam(state_precision="8bit"),
     "links": sgdx.MultiSteps(sgdx.chain(sgdx.lamb(0.1), sgdx.average_weights(0.9)), 2),
@@ -129,7 +161,9 @@ def test_over_splits_the_state_further(kind):
     g, w = jax.device_put((model(5), model()), (shardings, shardings))
     placed = sgdx.state_shardings(opt, w, over="x")
     shares = {k: x.shard_shape(SHAPES[k]) for k, x in placed.moments["v"].items()}
-    assert shares == {"layers": (12, 2, 2), "experts": (2, 4, 2), "gain": (2,)}
+    assert shares == {"layers": (12, 2, 2), "experts": (8, 1, 2), "gain": (2,)}
+    only_layers = jax.ShapeDtypeStruct((8, 3, 3), "float32", sharding=shardings["gain"])
+    assert sgdx.state_shardings(opt, only_layers, over="x").moments["v"].spec == P("x")
     state = jax.jit(opt.init, out_shardings=placed)(w)
     found = jax.jit(opt.step, out_shardings=(placed, shardings))(g, state, w)
     wanted = opt.step(model(5), opt.init(model()), model())

@@ -5,8 +5,8 @@ import itertools
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -49,6 +49,10 @@ class _Operands(NamedTuple):
     own_shaped: Arrays
 
 
+# A stack of matrices, with each matrix's leaf and its place in that leaf.
+_Batch: TypeAlias = tuple[_Operands, ArrayLike]
+
+
 def run(
     updates: Updates, layout: Layout, function: Bound, scalars: Any, trees: Trees
 ) -> tuple[Updates, Trees]:
@@ -70,12 +74,13 @@ def run(
             {name: x for name, x in arrays.items() if name in rule.shapes},
         )
 
-    done = []
-    for batch in _batches(updates.moving, layout, stored):
+    def advance(batch: list[Leaf]) -> list[Leaf]:
         after = _advance(updates, layout, function, scalars, batch, list(map(operands, batch)))
         for leaf, new in zip(batch, after, strict=True):
             stored[leaf.position] = new.stored | new.own_shaped
-            done.append(leaf.changed(x=new.x))
+        return [leaf.changed(x=new.x) for leaf, new in zip(batch, after, strict=True)]
+
+    done = _one_by_one(advance, _batches(updates.moving, layout, stored))
     return updates.with_leaves(done), _trees.as_trees([*stored.values()], updates.treedef, trees)
 
 
@@ -83,21 +88,33 @@ def _orthogonalized(
     updates: Updates, layout: Layout, parts: Orthogonalizing, scalars: PyTree
 ) -> Updates:
     """For each batch, a pass updates the moments where they lie, and only its result travels."""
-    done: list[list[Leaf]] = []
-    for batch in _batches(updates.moving, layout, defaultdict(dict)):
-        if done and isinstance(batch[0].x, jax.core.Tracer) and not _is_one_cpu(batch[0].x):
-            done[-1], batch = _in_turn(done[-1], batch)
+
+    def advance(batch: list[Leaf]) -> list[Leaf]:
         finish = Bound(_as_type, (parts.iterates_in(batch[0].dtype),))
         # The write follows, and must not round with the same noise.
         batch = passes.run(batch, finish, updates.seeds.shifted(0x2545F491))
         before = [_Operands(leaf.x, None, {}, {}) for leaf in batch]
         after = _advance(updates, layout, Bound(_on_matrix, (parts,)), scalars, batch, before)
-        done.append([leaf.changed(x=new.x) for leaf, new in zip(batch, after, strict=True)])
-    return updates.with_leaves(itertools.chain(*done))
+        return [leaf.changed(x=new.x) for leaf, new in zip(batch, after, strict=True)]
+
+    batches = _batches(updates.moving, layout, defaultdict(dict))
+    return updates.with_leaves(_one_by_one(advance, batches))
 
 
-def _in_turn(*batches: list[Leaf]) -> list[list[Leaf]]:
-    """Makes each batch wait for the other's `x`, so that only one at a time holds temporaries."""
+def _one_by_one(
+    advance: Callable[[list[Leaf]], list[Leaf]], batches: Iterable[list[Leaf]]
+) -> list[Leaf]:
+    """Advances each batch after the one before, so that only one at a time holds temporaries."""
+    done: list[list[Leaf]] = []
+    for batch in batches:
+        if done and isinstance(batch[0].x, jax.core.Tracer) and not _is_one_cpu(batch[0].x):
+            done[-1], batch = _together(done[-1], batch)
+        done.append(advance(batch))
+    return [*itertools.chain(*done)]
+
+
+def _together(*batches: list[Leaf]) -> list[list[Leaf]]:
+    """Makes the uses of each batch's `x` wait until all of them are ready."""
     arrays = lax.optimization_barrier([[leaf.x for leaf in batch] for batch in batches])
     return [
         [leaf.changed(x=x) for leaf, x in zip(batch, own, strict=True)]
@@ -127,15 +144,20 @@ def _batches(leaves: Sequence[Leaf], layout: Layout, stored: Stored) -> Iterator
         types = tuple((name, x.dtype) for name, x in stored[leaf.position].items())
         kind = leaf.dtype, types, leaf.position if is_alone else None
         groups[shape[1:], kind].append((leaf, shape[0]))
-    for (sides, _), group in groups.items():
+    # The largest go first, while the results of the others do not yet take up memory.
+    for (sides, _), group in sorted(groups.items(), key=lambda x: -math.prod(x[0][0])):
         mesh = jax.typeof(group[0][0].x).sharding.mesh
         devices = mesh.size if is_shared(mesh) else 1
         batch, count, left = [], 0, sum(own for _, own in group)
         for leaf, own in group:
             batch.append(leaf)
             count, left = count + own, left - own
-            is_full = count >= devices * _at_once(sides) and -count % devices <= count / 3
-            if (is_full and left >= devices) or leaf is group[-1][0]:
+            padding = -count % devices
+            is_full = count + padding >= devices * _at_once(sides)
+            pads_little = padding <= count / 3 and min(count, left) >= devices
+            # Another such stack would not fit in the padding, nor leave less of it in all.
+            saves_nothing = padding < own <= left and padding + -left % devices < devices
+            if (is_full and (pads_little or saves_nothing)) or leaf is group[-1][0]:
                 yield batch
                 batch, count = [], 0
 
@@ -210,7 +232,6 @@ def _one_batch(
     counts = [len(stack.x) for stack in stacks]
     # The batch takes the first leaf's sharding. XLA would replicate it if given several.
     batch = jax.tree.map(lambda x, *ys: jnp.concatenate([x, *map(sharded_by_uses, ys)]), *stacks)
-    # Each matrix's leaf, and its place in that leaf.
     places = np.array(
         [(leaf, i) for leaf, count in zip(positions, counts, strict=True) for i in range(count)],
         np.uint32,
@@ -223,35 +244,48 @@ def _one_batch(
     return list(map(_as_leaf, [first, *jax.tree.map(unaffected_by_uses, rest)], leaves, axes))
 
 
-def _map(
-    function: Callable[..., _Operands], batch: tuple[_Operands, ArrayLike], shared: PyTree
-) -> _Operands:
+def _map(function: Callable[..., _Operands], batch: _Batch, shared: PyTree) -> _Operands:
     """`function(item, shared)` over a batch. On a mesh, each device takes a part of it."""
     x = batch[0].x
     if len(x) == 1:
         return jax.tree.map(
             lambda y: y[None], function(jax.tree.map(lambda y: y[0], batch), shared)
         )
-
-    def mapped(batch: tuple[_Operands, ArrayLike], shared: PyTree) -> _Operands:
-        # On a CPU a loop is as fast, and jaxlib's batched LAPACK calls can deadlock its threads.
-        if jax.default_backend() == "cpu":
-            return lax.map(lambda item: function(item, shared), batch)
-        count, most = len(batch[0].x), _at_once(x.shape[1:])
-        together = jax.vmap(lambda item: function(item, shared))
-        if count < 2 * most or mesh.manual_axes:
-            return together(batch)
-        return _in_place(together, batch, max(n for n in range(1, 2 * most) if count % n == 0))
-
     mesh, devices = jax.typeof(x).sharding.mesh, 1
     names: list[str] = []
     for name, size in () if mesh.manual_axes else mesh.shape.items():
         if devices < len(x) and devices * size <= _MOST_PADDING * len(x):
             names, devices = [*names, name], devices * size
-    if devices == 1:
-        return mapped(batch, shared)
-    padding = (0, -len(x) % devices)
-    batch = jax.tree.map(lambda y: jnp.pad(y, [padding] + [(0, 0)] * (y.ndim - 1)), batch)
+    is_cpu = jax.default_backend() == "cpu"
+
+    def mapped(batch: _Batch, shared: PyTree) -> _Operands:
+        # On a CPU a loop is as fast, and jaxlib's batched LAPACK calls can deadlock its threads.
+        if is_cpu:
+            return lax.map(lambda item: function(item, shared), batch)
+        return jax.vmap(lambda item: function(item, shared))(batch)
+
+    def divided(batch: _Batch) -> _Operands:
+        if devices == 1:
+            return mapped(batch, shared)
+        return _on_devices(mapped, mesh, names, batch, shared)
+
+    # Padding is added and removed where the stack is not yet split, so that it sends nothing.
+    if padding := -len(x) % devices:
+        batch = jax.tree.map(lambda y: jnp.pad(y, [(0, padding)] + [(0, 0)] * (y.ndim - 1)), batch)
+    each, most = len(batch[0].x) // devices, _at_once(x.shape[1:])
+    if is_cpu or each < 2 * most or mesh.manual_axes:
+        return divided(batch)
+    return _in_rounds(divided, batch, devices, max(n for n in range(1, 2 * most) if each % n == 0))
+
+
+def _on_devices(
+    function: Callable[..., _Operands],
+    mesh: jax.sharding.AbstractMesh,
+    names: Sequence[str],
+    batch: _Batch,
+    shared: PyTree,
+) -> _Operands:
+    """Sends whole matrices to the devices along these axes, runs `function`, and sends back."""
     # One axis of the mesh moves at a time, by an all-to-all. Given more, XLA would replicate.
     route = [
         jax.NamedSharding(mesh, jax.P(tuple(names[: i + 1]), *[jax.P.UNCONSTRAINED] * 2))
@@ -259,27 +293,38 @@ def _map(
     ]
     spec = jax.P(tuple(names))
     on_each = jax.shard_map(
-        mapped, mesh=mesh, in_specs=(spec, jax.P()), out_specs=spec, check_vma=False
+        function, mesh=mesh, in_specs=(spec, jax.P()), out_specs=spec, check_vma=False
     )
-    # Padding is added and removed where the stack is not yet split, so that it sends nothing.
     stack = _moved(jax.tree.map(unaffected_by_uses, batch[0]), route)
     stack = _moved(on_each((stack, batch[1]), shared), route[::-1])
     return jax.tree.map(sharded_by_uses, stack)
 
 
-def _in_place(
-    function: Callable[..., _Operands], batch: tuple[_Operands, ArrayLike], size: int
+def _in_rounds(
+    function: Callable[[_Batch], _Operands], batch: _Batch, devices: int, size: int
 ) -> _Operands:
-    """`function` on `size` matrices at a time. `lax.map` would need a second stack for results."""
-    stack, places = batch
+    """`function` on `size` matrices for each device at a time, so that only those hold temporaries.
 
-    def turn(i: Array, done: _Operands) -> _Operands:
-        operands = done._replace(w=stack.w), places
-        part = jax.tree.map(lambda y: lax.dynamic_slice_in_dim(y, i * size, size), operands)
-        put = functools.partial(lax.dynamic_update_slice_in_dim, start_index=i * size, axis=0)
-        return jax.tree.map(put, done, function(part))
+    The results replace the operands. `lax.map` would need a second stack for them.
+    """
 
-    return lax.fori_loop(0, len(stack.x) // size, turn, stack._replace(w=None))
+    def by_device(y: Array) -> Array:
+        # If the stack is already split among the devices, a round takes some from every share.
+        return y.reshape(devices, len(y) // devices, *y.shape[1:])
+
+    def joined(y: Array) -> Array:
+        return lax.collapse(y, 0, 2)
+
+    stack, places = jax.tree.map(by_device, batch)
+
+    def one_round(i: Array, done: _Operands) -> _Operands:
+        take = functools.partial(lax.dynamic_slice_in_dim, slice_size=size, axis=1)
+        part = jax.tree.map(lambda y: joined(take(y, i * size)), (done._replace(w=stack.w), places))
+        put = functools.partial(lax.dynamic_update_slice_in_dim, start_index=i * size, axis=1)
+        return jax.tree.map(put, done, jax.tree.map(by_device, function(part)))
+
+    rounds = stack.x.shape[1] // size
+    return jax.tree.map(joined, lax.fori_loop(0, rounds, one_round, stack._replace(w=None)))
 
 
 def _moved(stack: _Operands, route: Sequence[jax.NamedSharding]) -> _Operands:

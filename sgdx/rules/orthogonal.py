@@ -108,7 +108,8 @@ def orthogonalize(x: Array, coefficients: Coefficients) -> Array:
     if x.shape[0] > x.shape[1]:
         return orthogonalize(x.T, coefficients).T
     if x.dtype == jnp.bfloat16:
-        return functools.reduce(_bfloat16_step, coefficients, x)
+        # A loop is compiled once, and XLA cannot keep float32 copies from one turn to the next.
+        return lax.scan(_bfloat16_step, x, np.array(coefficients, np.float32))[0]
     # The Gram form saves work on a wide matrix. Rounding gives XXᵀ negative eigenvalues, which
     # the steps magnify, so it starts afresh after two steps and then after every three.
     is_wide = x.shape[1] >= 1.5 * x.shape[0]
@@ -118,13 +119,15 @@ def orthogonalize(x: Array, coefficients: Coefficients) -> Array:
     return x
 
 
-def _bfloat16_step(x: Array, coefficients: Sequence[float]) -> Array:
-    """The plain form, as bfloat16 is too coarse for the Gram form. Each line rounds once."""
+def _bfloat16_step(x: Array, coefficients: Array) -> tuple[Array, None]:
+    """The plain form, as bfloat16 is too coarse for the Gram form."""
     a, b, c = coefficients
     times = functools.partial(jnp.matmul, precision="default", preferred_element_type=jnp.float32)
     gram = times(x, x.T).astype(x.dtype)
     terms = (b * gram.astype(jnp.float32) + c * times(gram, gram)).astype(x.dtype)
-    return (a * x.astype(jnp.float32) + times(terms, x)).astype(x.dtype)
+    # In float32 this product would be the step's largest temporary.
+    change = jnp.matmul(terms, x, precision="default")
+    return (a * x.astype(jnp.float32) + change.astype(jnp.float32)).astype(x.dtype), None
 
 
 def _factor(gram: Array, coefficients: Coefficients) -> Array:
