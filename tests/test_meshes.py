@@ -109,8 +109,8 @@ def test_the_parts_of_a_kernel_are_sharded_like_it(kind):
 
 
 @pytest.mark.usefixtures("as_on_a_gpu")
-@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
-def test_accelerators_take_a_padded_stack_in_rounds(kind, monkeypatch):
+@pytest.mark.parametrize(("stack", "kind"), [((12,), AUTO), ((12,), EXPLICIT), ((6, 4), AUTO)])
+def test_accelerators_take_a_stack_in_rounds(stack, kind, monkeypatch):
     def by_column(g, s, w):
         s.m, s.size = s.m + g, s.size + g.sum(0)
         return s.m * s.size[None] + w.sum()
@@ -119,14 +119,15 @@ def test_accelerators_take_a_padded_stack_in_rounds(kind, monkeypatch):
     moments, shapes = dict.fromkeys(["m", "size"], "signed"), {"size": lambda shape: shape[1:]}
     rule = sgdx.Rule(by_column, moments, shapes=shapes, scope="matrix")
     opt = sgdx.by_plan(sgdx.from_rule(rule, 1.0), sgdx.sgd(1.0), {"": sgdx.Matrix()})
-    g, w = jax.device_put([normal((12, 8, 4), seed) for seed in (1, 2)], on_mesh(kind)["layers"])
+    sharding = on_mesh(kind)["layers"]
+    g, w = (jax.device_put(normal((*stack, 8, 4), seed), sharding) for seed in (1, 2))
     state, found = jax.jit(opt.step)(g, opt.init(w), w)
     assert_placed((state, found), (sgdx.state_shardings(opt, w), w.sharding))
     g, w = wide(g), wide(w)
-    wanted = w + g * g.sum(1, keepdims=True) + w.sum((1, 2), keepdims=True)
+    wanted = w + g * g.sum(-2, keepdims=True) + w.sum((-2, -1), keepdims=True)
     np.testing.assert_allclose(found, wanted, atol=1e-4)
     size = state.inner_states["matrices"].inner_state.moments["size"]
-    np.testing.assert_allclose(size, g.sum(1), atol=1e-5)
+    np.testing.assert_allclose(size, g.sum(-2), atol=1e-5)
 
 
 OTHERS = {

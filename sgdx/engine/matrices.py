@@ -28,6 +28,7 @@ from sgdx.rules.rule import Shape
 from sgdx.state.layout import Layout
 from sgdx.state.propagation import is_shared, sharded_by_uses, sharded_like, unaffected_by_uses
 from sgdx.state.rounding import Noise, Seeds
+from sgdx.state.shardings import spread
 
 # From this many elements, one CPU is faster on each matrix alone than on a batch.
 _LARGE = 256 * 256
@@ -51,6 +52,10 @@ class _Operands(NamedTuple):
 
 # A stack of matrices, with each matrix's leaf and its place in that leaf.
 _Batch: TypeAlias = tuple[_Operands, ArrayLike]
+# A function of a batch and of the scalars that its matrices share.
+_Mapped: TypeAlias = Callable[[_Batch, PyTree], _Operands]
+# For each axis of a stack, the axes of the mesh that split it.
+_Split: TypeAlias = list[tuple[str, ...]]
 
 
 def run(
@@ -139,8 +144,10 @@ def _batches(leaves: Sequence[Leaf], layout: Layout, stored: Stored) -> Iterator
     groups: dict[tuple[Shape, Hashable], list[tuple[Leaf, int]]] = defaultdict(list)
     # The same weight of different layers is probably sharded alike, so those go together.
     for leaf in sorted(leaves, key=lambda leaf: re.sub(r"\d", "", "/".join(leaf.path))):
-        shape = layout.matrix(leaf.path, leaf.x.shape).shape(leaf.x.shape)
-        is_alone = math.prod(shape[1:]) >= _LARGE and _is_one_cpu(leaf.x)
+        matrix = layout.matrix(leaf.path, leaf.x.shape)
+        shape = matrix.shape(leaf.x.shape)
+        is_large = math.prod(shape[1:]) >= _LARGE
+        is_alone = is_large if _is_one_cpu(leaf.x) else _split_unflattened(leaf.x, matrix)
         types = tuple((name, x.dtype) for name, x in stored[leaf.position].items())
         kind = leaf.dtype, types, leaf.position if is_alone else None
         groups[shape[1:], kind].append((leaf, shape[0]))
@@ -228,20 +235,40 @@ def _one_batch(
     scalars: PyTree,
 ) -> list[_Operands]:
     """One batch, made of the matrices of leaves that are alike."""
-    stacks = [_as_stack(leaf, matrix) for leaf, matrix in zip(leaves, axes, strict=True)]
-    counts = [len(stack.x) for stack in stacks]
-    # The batch takes the first leaf's sharding. XLA would replicate it if given several.
-    batch = jax.tree.map(lambda x, *ys: jnp.concatenate([x, *map(sharded_by_uses, ys)]), *stacks)
+    counts = [matrix.shape(leaf.x.shape)[0] for leaf, matrix in zip(leaves, axes, strict=True)]
     places = np.array(
         [(leaf, i) for leaf, count in zip(positions, counts, strict=True) for i in range(count)],
         np.uint32,
     ).reshape(-1, 2)
-    batch = _map(functools.partial(_one_matrix, function), (batch, places), scalars)
+    on_matrix = functools.partial(_one_matrix, function)
+    if len(leaves) == 1 and (split := _split_unflattened(leaves[0].x, axes[0])):
+        stack = _as_stack(leaves[0], axes[0], is_flat=False)
+        whole = stack, places.reshape(*stack.x.shape[:-2], 2)
+        stack = _on_devices(functools.partial(_map_share, on_matrix), split, whole, scalars)
+        return [_as_leaf(stack, leaves[0], axes[0])]
+    stacks = map(_as_stack, leaves, axes)
+    # The batch takes the first leaf's sharding. XLA would replicate it if given several.
+    batch = jax.tree.map(lambda x, *ys: jnp.concatenate([x, *map(sharded_by_uses, ys)]), *stacks)
+    batch = _map(on_matrix, (batch, places), scalars)
     first, *rest = (
         jax.tree.map(lambda x, a=end - count, b=end: x[a:b], batch)
         for count, end in zip(counts, np.cumsum(counts), strict=True)
     )
     return list(map(_as_leaf, [first, *jax.tree.map(unaffected_by_uses, rest)], leaves, axes))
+
+
+def _split_unflattened(x: Array, matrix: Matrix) -> _Split | None:
+    """How to divide a stack with several axes among all the devices, if that needs no padding.
+
+    Any of its axes may be sharded, as with experts in scanned layers. To flatten them, XLA would
+    have to gather all but the first.
+    """
+    mesh, shape = jax.typeof(x).sharding.mesh, tuple(x.shape[i] for i in matrix.axes(x.shape)[0])
+    if len(shape) < 2 or not is_shared(mesh):
+        return None
+    split = [tuple(jax.tree.leaves(names)) for names in spread(mesh, shape).spec]
+    devices = math.prod(mesh.shape[name] for names in split for name in names)
+    return split + [()] * (len(shape) - len(split)) if devices == mesh.size else None
 
 
 def _map(function: Callable[..., _Operands], batch: _Batch, shared: PyTree) -> _Operands:
@@ -252,61 +279,64 @@ def _map(function: Callable[..., _Operands], batch: _Batch, shared: PyTree) -> _
             lambda y: y[None], function(jax.tree.map(lambda y: y[0], batch), shared)
         )
     mesh, devices = jax.typeof(x).sharding.mesh, 1
-    names: list[str] = []
-    for name, size in () if mesh.manual_axes else mesh.shape.items():
+    mapped = functools.partial(_each, function)
+    if mesh.manual_axes:
+        return mapped(batch, shared)
+    names: tuple[str, ...] = ()
+    for name, size in mesh.shape.items():
         if devices < len(x) and devices * size <= _MOST_PADDING * len(x):
-            names, devices = [*names, name], devices * size
-    is_cpu = jax.default_backend() == "cpu"
-
-    def mapped(batch: _Batch, shared: PyTree) -> _Operands:
-        # On a CPU a loop is as fast, and jaxlib's batched LAPACK calls can deadlock its threads.
-        if is_cpu:
-            return lax.map(lambda item: function(item, shared), batch)
-        return jax.vmap(lambda item: function(item, shared))(batch)
-
-    def divided(batch: _Batch) -> _Operands:
-        if devices == 1:
-            return mapped(batch, shared)
-        return _on_devices(mapped, mesh, names, batch, shared)
-
+            names, devices = (*names, name), devices * size
+    if devices > 1:
+        mapped = functools.partial(_on_devices, mapped, [names])
     # Padding is added and removed where the stack is not yet split, so that it sends nothing.
     if padding := -len(x) % devices:
         batch = jax.tree.map(lambda y: jnp.pad(y, [(0, padding)] + [(0, 0)] * (y.ndim - 1)), batch)
-    each, most = len(batch[0].x) // devices, _at_once(x.shape[1:])
-    if is_cpu or each < 2 * most or mesh.manual_axes:
-        return divided(batch)
-    return _in_rounds(divided, batch, devices, max(n for n in range(1, 2 * most) if each % n == 0))
+    return _in_rounds(mapped, batch, shared, devices)
 
 
-def _on_devices(
-    function: Callable[..., _Operands],
-    mesh: jax.sharding.AbstractMesh,
-    names: Sequence[str],
-    batch: _Batch,
-    shared: PyTree,
-) -> _Operands:
-    """Sends whole matrices to the devices along these axes, runs `function`, and sends back."""
+def _map_share(function: Callable[..., _Operands], batch: _Batch, shared: PyTree) -> _Operands:
+    """`function(item, shared)` over one device's share of a stack that has several axes."""
+    shape = batch[0].x.shape[:-2]
+    flat = jax.tree.map(lambda y: lax.collapse(y, 0, len(shape)), batch)
+    done = _in_rounds(functools.partial(_each, function), flat, shared, devices=1)
+    return jax.tree.map(lambda y: y.reshape(*shape, *y.shape[1:]), done)
+
+
+def _each(function: Callable[..., _Operands], batch: _Batch, shared: PyTree) -> _Operands:
+    # On a CPU a loop is as fast, and jaxlib's batched LAPACK calls can deadlock its threads.
+    if jax.default_backend() == "cpu":
+        return lax.map(lambda item: function(item, shared), batch)
+    return jax.vmap(lambda item: function(item, shared))(batch)
+
+
+def _on_devices(function: _Mapped, split: _Split, batch: _Batch, shared: PyTree) -> _Operands:
+    """Sends whole matrices to the devices, runs `function` on each, and sends its results back."""
+    mesh, free = jax.typeof(batch[0].x).sharding.mesh, jax.P.UNCONSTRAINED
     # One axis of the mesh moves at a time, by an all-to-all. Given more, XLA would replicate.
     route = [
-        jax.NamedSharding(mesh, jax.P(tuple(names[: i + 1]), *[jax.P.UNCONSTRAINED] * 2))
+        jax.P(*(x or free for x in split[:axis]), names[: i + 1], *[free] * (len(split) - axis + 1))
+        for axis, names in enumerate(split)
         for i in range(len(names))
     ]
-    spec = jax.P(tuple(names))
+    shardings = [jax.NamedSharding(mesh, spec) for spec in route]
+    spec = jax.P(*(names or None for names in split))
     on_each = jax.shard_map(
         function, mesh=mesh, in_specs=(spec, jax.P()), out_specs=spec, check_vma=False
     )
-    stack = _moved(jax.tree.map(unaffected_by_uses, batch[0]), route)
-    stack = _moved(on_each((stack, batch[1]), shared), route[::-1])
+    stack = _moved(jax.tree.map(unaffected_by_uses, batch[0]), shardings)
+    stack = _moved(on_each((stack, batch[1]), shared), shardings[::-1])
     return jax.tree.map(sharded_by_uses, stack)
 
 
-def _in_rounds(
-    function: Callable[[_Batch], _Operands], batch: _Batch, devices: int, size: int
-) -> _Operands:
-    """`function` on `size` matrices for each device at a time, so that only those hold temporaries.
+def _in_rounds(function: _Mapped, batch: _Batch, shared: PyTree, devices: int) -> _Operands:
+    """`function` on a few matrices for each device at a time, so that only those hold temporaries.
 
     The results replace the operands. `lax.map` would need a second stack for them.
     """
+    each, most = len(batch[0].x) // devices, _at_once(batch[0].x.shape[1:])
+    if each < 2 * most or jax.default_backend() == "cpu":
+        return function(batch, shared)
+    size = max(n for n in range(1, 2 * most) if each % n == 0)
 
     def by_device(y: Array) -> Array:
         # If the stack is already split among the devices, a round takes some from every share.
@@ -321,10 +351,9 @@ def _in_rounds(
         take = functools.partial(lax.dynamic_slice_in_dim, slice_size=size, axis=1)
         part = jax.tree.map(lambda y: joined(take(y, i * size)), (done._replace(w=stack.w), places))
         put = functools.partial(lax.dynamic_update_slice_in_dim, start_index=i * size, axis=1)
-        return jax.tree.map(put, done, jax.tree.map(by_device, function(part)))
+        return jax.tree.map(put, done, jax.tree.map(by_device, function(part, shared)))
 
-    rounds = stack.x.shape[1] // size
-    return jax.tree.map(joined, lax.fori_loop(0, rounds, one_round, stack._replace(w=None)))
+    return jax.tree.map(joined, lax.fori_loop(0, each // size, one_round, stack._replace(w=None)))
 
 
 def _moved(stack: _Operands, route: Sequence[jax.NamedSharding]) -> _Operands:
@@ -347,13 +376,14 @@ def _one_matrix(function: Bound, item: tuple[_Operands, Array], shared: Any) -> 
     )
 
 
-def _as_stack(leaf: _Operands, matrix: Matrix) -> _Operands:
+def _as_stack(leaf: _Operands, matrix: Matrix, is_flat: bool = True) -> _Operands:
     stack, inputs, outputs = matrix.axes(leaf.x.shape)
-    shape = matrix.shape(leaf.x.shape)
+    count, *sides = matrix.shape(leaf.x.shape)
+    leading = [count] if is_flat else [leaf.x.shape[axis] for axis in stack]
     x, w, stored = jax.tree.map(
-        lambda y: y.transpose(*stack, *inputs, *outputs).reshape(shape), tuple(leaf[:3])
+        lambda y: y.transpose(*stack, *inputs, *outputs).reshape(*leading, *sides), tuple(leaf[:3])
     )
-    own = {k: y.reshape(shape[0], *y.shape[len(stack) :]) for k, y in leaf.own_shaped.items()}
+    own = {k: y.reshape(*leading, *y.shape[len(stack) :]) for k, y in leaf.own_shaped.items()}
     return _Operands(x, w, stored, own)
 
 

@@ -16,7 +16,7 @@ from sgdx.engine.settings import static
 from sgdx.engine.updates import Unwritten, Updates
 from sgdx.rules.plan import Matrix
 from sgdx.state.rounding import Seeds, salts
-from sgdx.state.shardings import fitted, placed_like
+from sgdx.state.shardings import sharding_of_part
 
 
 class Fused(Link):
@@ -61,8 +61,8 @@ class Fused(Link):
             matrix = self.matrices.get(leaf.path)
             paths = [leaf.path] if matrix is None else part_paths(leaf.path, matrix)
             parts = [by_path[path].x for path in paths]
-            is_whole = matrix is None or leaf.x is None
-            arrays.append(parts[0] if is_whole else matrix.joined(parts, leaf.x))
+            is_split = matrix is not None and leaf.x is not None
+            arrays.append(self.matrices[leaf.path].joined(parts, leaf.x) if is_split else parts[0])
             firsts.append(by_path[paths[0]].position)
 
         def of_whole(scalar: jax.Array) -> jax.Array:
@@ -87,10 +87,13 @@ class Fused(Link):
         def parts(path: Path, w: Any) -> PyTree:
             if (matrix := self.matrices.get(path)) is None:
                 return w
+            shapes = matrix.part_shapes(w.shape)
+            shardings = [sharding_of_part(w, shape) for shape in shapes]
             if isinstance(w, jax.ShapeDtypeStruct):
-                shapes = matrix.part_shapes(w.shape)
-                return tuple(w.update(shape=x, sharding=fitted(w.sharding, x)) for x in shapes)
-            return tuple(placed_like(w, part) for part in matrix.parts(w[...]))
+                pairs = zip(shapes, shardings, strict=True)
+                return tuple(w.update(shape=x, sharding=own or w.sharding) for x, own in pairs)
+            cut = matrix.parts(w[...])
+            return cut if shardings[0] is None else jax.device_put(cut, tuple(shardings))
 
         leaves, treedef = _trees.flatten(params)
         return treedef.unflatten(map(parts, _trees.paths(treedef), leaves))

@@ -109,7 +109,7 @@ def orthogonalize(x: Array, coefficients: Coefficients) -> Array:
         return orthogonalize(x.T, coefficients).T
     if x.dtype == jnp.bfloat16:
         # A loop is compiled once, and XLA cannot keep float32 copies from one turn to the next.
-        return lax.scan(_bfloat16_step, x, np.array(coefficients, np.float32))[0]
+        return lax.scan(_bfloat16_step, x, jnp.array(coefficients, jnp.float32))[0]
     # The Gram form saves work on a wide matrix. Rounding gives XXᵀ negative eigenvalues, which
     # the steps magnify, so it starts afresh after two steps and then after every three.
     is_wide = x.shape[1] >= 1.5 * x.shape[0]

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import math
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,6 @@ from sgdx.state.format import State, records, zeros_like
 from sgdx.state.propagation import is_shared
 
 _KeyPath: TypeAlias = tuple[Hashable, ...]
-_Sharding = TypeVar("_Sharding")
 
 
 def state_shardings(
@@ -72,7 +71,7 @@ def state_shardings(
             if is_part or x.shape[extra:] == np.shape(w):
                 own = getattr(w, "sharding", None)
                 own = own if isinstance(own, NamedSharding) else replicated
-                own = fitted(own.update(spec=P(*[None] * extra, *own.spec)), x.shape)
+                own = _fitted(own.update(spec=P(*[None] * extra, *own.spec)), x.shape)
                 leading = extra + (np.ndim(w) > 2)
                 return _split(own, x.shape, names, [*range(leading, x.ndim), *range(leading)])
         return replicated
@@ -131,10 +130,8 @@ def _split(
     return sharding
 
 
-def fitted(sharding: _Sharding, shape: Shape) -> _Sharding:
+def _fitted(sharding: NamedSharding, shape: Shape) -> NamedSharding:
     """A weight's sharding for a part of it: whole along any dimension that it no longer divides."""
-    if not isinstance(sharding, NamedSharding):
-        return sharding
     sizes = sharding.mesh.shape
     spec = [
         None if length % math.prod(sizes[axis] for axis in jax.tree.leaves(axes)) else axes
@@ -143,12 +140,10 @@ def fitted(sharding: _Sharding, shape: Shape) -> _Sharding:
     return sharding.update(spec=P(*spec))
 
 
-def placed_like(w: Array, part: Array) -> Array:
-    """A part of a weight, sharded like it. Under `jit` the compiler sees to that."""
-    sharding = None if isinstance(part, jax.core.Tracer) else getattr(w, "sharding", None)
-    if not isinstance(sharding, NamedSharding):
-        return part
-    return jax.device_put(part, fitted(sharding, part.shape))
+def sharding_of_part(w: Array | jax.ShapeDtypeStruct, shape: Shape) -> NamedSharding | None:
+    """For a part of a fused kernel. None off a mesh, and under `jit`, where XLA sees to it."""
+    sharding = None if isinstance(w, jax.core.Tracer) else getattr(w, "sharding", None)
+    return _fitted(sharding, shape) if isinstance(sharding, NamedSharding) else None
 
 
 def spread_zeros(w: Any, dtype: np.dtype, shape: Shape) -> Array:
