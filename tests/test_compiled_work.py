@@ -1,6 +1,11 @@
-"""What XLA makes of a step where there is no native loop: its kernels, and the bytes they move."""
+"""What XLA makes of a step where there is no native loop: its kernels, and the bytes they move.
+
+The tests for H100s are skipped without the h100 extra. With SGDX_REQUIRE_H100=1 they fail instead.
+"""
 
 import importlib.util
+import math
+import os
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +14,13 @@ import optax
 import pytest
 
 import sgdx
-from experiments.benchmark import h100, hlo
+from experiments.benchmark import h100, hlo, meshes
 from tests.common import normal, through_xla
 
 pytestmark = pytest.mark.usefixtures("on_a_cpu", "quick_compilation")
 needs_h100_extra = pytest.mark.skipif(
-    importlib.util.find_spec("jax_cuda12_plugin") is None, reason="needs the h100 extra"
+    not (os.environ.get("SGDX_REQUIRE_H100") or importlib.util.find_spec("jax_cuda12_plugin")),
+    reason="needs the h100 extra",
 )
 
 
@@ -72,3 +78,29 @@ def test_accumulating_and_rows_on_an_h100():
     assert on_an_h100("accumulating", sgdx, quick=True).moved < 6.1 * size
     rows = on_an_h100("rows", sgdx)
     assert rows.loops == 0 and rows.moved < 2 * 10**7
+
+
+@needs_h100_extra
+def test_init_shards_the_state_on_h100s():
+    w = meshes.weights(meshes.LLAMA_3_8B, h100.mesh_of(fsdp=8, tensor=8))
+    # On each of 64 devices: AdamW's 4 bytes a weight, and for SOAP 39 GB of bases as well.
+    for name, gigabytes in ("adamw", 0.436), ("soap", 0.436 + 0.612):
+        opt = meshes.optimizer(name, sgdx)
+        found = h100.compile_for_h100(jax.jit(opt.init), w).output_shardings
+        trees = jax.eval_shape(opt.init, w), found, sgdx.state_shardings(opt, w)
+        held = 0
+        for x, own, wanted in zip(*map(jax.tree.leaves, trees), strict=True):
+            assert own.is_equivalent_to(wanted, x.ndim)
+            held += math.prod(own.shard_shape(x.shape)) * x.dtype.itemsize
+        assert held / 1e9 == pytest.approx(gigabytes, abs=0.002)
+
+
+@needs_h100_extra
+def test_muon_holds_and_sends_little_on_h100s():
+    # Nine layers, which eight devices do not divide.
+    w = meshes.weights(meshes.LLAMA_3_8B._replace(layers=9), h100.mesh_of(fsdp=4, tensor=2))
+    with jax.default_matmul_precision(None):
+        cost = meshes.measure(meshes.optimizer("muon", sgdx), w)
+    assert cost.temporaries <= 4.5
+    # Two bytes there and back, of which 3/4 and then 1/2 leave the device, and the padding.
+    assert 5 <= cost.sent <= 10

@@ -1,7 +1,5 @@
 """A state's shardings, and the matrix rules on meshes and accelerators."""
 
-import importlib.util
-
 import chex
 import jax
 import jax.numpy as jnp
@@ -12,7 +10,7 @@ from jax import NamedSharding, P
 from jax.sharding import AxisType
 
 import sgdx
-from experiments.benchmark import h100, hlo, meshes
+from experiments.benchmark import hlo, meshes
 from sgdx.engine import matrices
 from sgdx.rules.matrix import muon
 from tests import matrix_reference as reference
@@ -237,16 +235,3 @@ def test_unscanned_layers_send_little_more_than_a_direction_and_a_step(may_skip)
     # Eight shares of 16 float32s, there and back, of which 3/4 and then 1/2 leave the device.
     least = 8 * 16 * 4 * 2 * (3 / 4 + 1 / 2)
     assert least <= hlo.sent(text, 8) <= least * (1.5 if may_skip else 1)
-
-
-@pytest.mark.skipif(not importlib.util.find_spec("jax_cuda12_plugin"), reason="needs sgdx[h100]")
-def test_compiled_for_h100s_the_state_is_sharded_and_little_is_sent():
-    w = meshes.weights(meshes.Decoder(8, 64, 16, 224), h100.mesh_of(fsdp=4, tensor=2))
-    for opt in sgdx.ports.optax.adagrad(0.1), meshes.optimizer("soap", sgdx):
-        found = h100.compile_for_h100(jax.jit(opt.init), w).output_shardings
-        state = jax.tree.map(
-            lambda x, own: x.update(sharding=own), jax.eval_shape(opt.init, w), found
-        )
-        assert_placed(state, sgdx.state_shardings(opt, w))
-    with jax.default_matmul_precision(None):
-        assert meshes.measure(meshes.optimizer("muon", sgdx), {"up": w["up"]}).sent == 5

@@ -1,4 +1,4 @@
-"""Steps on meshes of H100s, at a language model's shapes. It compiles them and runs nothing."""
+"""Steps on meshes, at a language model's shapes. It compiles them and runs nothing."""
 
 import math
 import time
@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 import optax
 from jax import NamedSharding, P
 
@@ -23,7 +24,25 @@ class Decoder(NamedTuple):
 
 
 LLAMA_3_8B = Decoder(32, 4096, 1024, 14336)
-MESHES = ({"fsdp": 1}, {"fsdp": 8}, {"fsdp": 4, "tensor": 2}, {"fsdp": 8, "tensor": 8})
+
+
+class Case(NamedTuple):
+    step: str
+    device: str
+    mesh: tuple[int, ...]  # FSDP, and any tensor parallelism
+    layers: int = LLAMA_3_8B.layers
+    is_scanned: bool = True
+
+
+CASES = (
+    Case("adamw", "H100", (8, 8)),
+    Case("adamw", "H100", (8,), 8, is_scanned=False),
+    *(Case("muon", "H100", mesh) for mesh in [(1,), (8,), (4, 2), (8, 8)]),
+    Case("muon", "H100", (4, 2), 9),
+    Case("muon", "H100", (4, 2), 4, is_scanned=False),
+    Case("adamw", "CPU", (8,), 8, is_scanned=False),
+    Case("muon", "CPU", (8, 8)),
+)
 
 
 class Cost(NamedTuple):
@@ -83,32 +102,57 @@ def measure(opt: Any, params: Any) -> Cost:
     )
     shardings = placed, jax.tree.map(lambda w: w.sharding, params)
     step = jax.jit(steps[0], donate_argnums=(1, 2), out_shardings=shardings, keep_unused=True)
+    mesh = jax.tree.leaves(params)[0].sharding.mesh
     start = time.process_time()
-    program = h100.compile_for_h100(step, params, state, params)
+    if mesh.devices.flat[0].platform == "cpu":
+        program = step.lower(params, state, params).compile()
+    else:
+        program = h100.compile_for_h100(step, params, state, params)
     seconds = time.process_time() - start
 
     def elements(x: jax.ShapeDtypeStruct) -> int:
         return math.prod(x.sharding.shard_shape(x.shape))
 
-    leaves = jax.tree.leaves(params)
-    share = sum(map(elements, leaves))
+    share = sum(map(elements, jax.tree.leaves(params)))
     return Cost(
         sum(elements(x) * x.dtype.itemsize for x in jax.tree.leaves(state)) / share,
         program.memory_analysis().temp_size_in_bytes / share,
-        hlo.sent(program.as_text(), leaves[0].sharding.mesh.size) / share,
+        hlo.sent(program.as_text(), mesh.size) / share,
         seconds,
     )
 
 
+def mesh_for(case: Case) -> jax.sharding.Mesh | None:
+    """None if too few CPU devices are simulated."""
+    sizes = dict(zip(("fsdp", "tensor"), case.mesh, strict=False))
+    if case.device == "H100":
+        return h100.mesh_of(**sizes)
+    cpus, count = jax.devices("cpu"), math.prod(case.mesh)
+    if len(cpus) < count:
+        return None
+    return jax.sharding.Mesh(np.reshape(cpus[:count], case.mesh), tuple(sizes))
+
+
 def meshes(options: Namespace) -> Iterator[Row]:
-    """Compiled for H100s, not run: Llama-3-8B's scanned blocks. Bytes a weight, sgdx / optax."""
-    model = Decoder(8, 64, 16, 224) if options.quick else LLAMA_3_8B
-    for name in "adamw", "muon":
-        for sizes in MESHES:
-            params = weights(model, h100.mesh_of(**sizes))
-            costs = [measure(optimizer(name, library), params) for library in (sgdx, optax)]
-            columns = "state", "temporaries", "sent", "CPU seconds to compile"
-            yield {"step": name, "mesh": " x ".join(map(str, sizes.values()))} | {
-                column: f"{ours:.1f} / {theirs:.1f}"
-                for column, ours, theirs in zip(columns, *costs, strict=True)
-            }
+    """Compiled, not run: Llama-3-8B's blocks. Bytes a weight, sgdx / optax.
+
+    The rows for CPUs need JAX_NUM_CPU_DEVICES=64.
+    """
+    small = Decoder(1, 64, 16, 224)
+    for case in CASES:
+        if (mesh := mesh_for(case)) is None:
+            continue
+        # Neither library should pay for loading the compiler.
+        measure(optax.sgd(1.0), weights(small, mesh))
+        model = (small if options.quick else LLAMA_3_8B)._replace(layers=case.layers)
+        params = weights(model, mesh, case.is_scanned)
+        costs = [measure(optimizer(case.step, library), params) for library in (sgdx, optax)]
+        columns = "state", "temporaries", "sent", "CPU seconds to compile"
+        yield {
+            "step": case.step,
+            "layers": f"{case.layers} {'scanned' if case.is_scanned else 'unscanned'}",
+            "mesh": f"{' x '.join(map(str, case.mesh))} {case.device}",
+        } | {
+            column: f"{ours:.1f} / {theirs:.1f}"
+            for column, ours, theirs in zip(columns, *costs, strict=True)
+        }
