@@ -176,7 +176,7 @@ class Fused:
     def _check_rows(self, arrays: Sequence[Array]) -> None:
         """Raise unless the function does to some rows just what it would do to the whole table."""
         table = arrays[min(self._tables)]
-        if any(arrays[i].shape != table.shape for i in self._tables):
+        if any(arrays[i].shape[:1] != table.shape[:1] for i in self._tables):
             raise NotElementwiseError
         on_rows = self._program(self._types(arrays))
         if on_rows is None or on_rows != self._program(self._types(arrays, len(table))):

@@ -14,6 +14,8 @@ from sgdx import _jaxprs
 
 _RESHAPES = {"broadcast_in_dim", "reshape", "squeeze"}
 _COPIES = {"copy", "stop_gradient", "name", "reshard"}
+# The ops that have one value for each row along the last axis: an input, a reduction, an output.
+ROW_OPS = ("row_array", "row_max", "row_result")
 _ELEMENTWISE = set(
     """abs acos acosh add and asin asinh atan atan2 atanh bitcast_convert_type cbrt ceil clamp
     complex conj convert_element_type cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor
@@ -26,7 +28,7 @@ _ELEMENTWISE = set(
 class Op(NamedTuple):
     """One value in a program: an input, a constant, or the result of a JAX primitive."""
 
-    name: str  # "scalar", "array", "index", "constant", "tracer", or the primitive's name
+    name: str  # "scalar", "array", "index", "constant", "tracer", in `ROW_OPS`, or a primitive's
     dtype: np.dtype
     is_uniform: bool  # whether all elements have the same value, so that it is computed only once
     operands: tuple[int, ...] = ()  # indices of earlier ops
@@ -49,6 +51,10 @@ class Program:
     def inputs(self, name: str) -> list[Op]:
         """The "scalar" or "array" arguments that are read."""
         return [op for op in self.ops if op.name == name]
+
+    @property
+    def is_by_rows(self) -> bool:
+        return any(op.name in ROW_OPS for op in self.ops)
 
     def with_arrays(self, arguments: Mapping[Op, int]) -> "Program":
         """The program with each of these inputs replaced by the array argument of that number."""
@@ -79,16 +85,20 @@ class Body:
 def from_jaxpr(closed: ClosedJaxpr, num_scalars: int, outputs: slice) -> Program | None:
     """The program for some outputs of `f(*scalars, *arrays, index)`; None unless elementwise."""
     *avals, index = closed.in_avals
-    if any(aval.shape != index.shape for aval in closed.out_avals[outputs]):
+    kinds = {index.shape: "array"} | ({index.shape[:-1]: "row_array"} if index.ndim > 1 else {})
+    if any(aval.shape not in kinds for aval in closed.out_avals[outputs]):
         return None
     inputs = [Op("scalar", x.dtype, True, argument=i) for i, x in enumerate(avals[:num_scalars])]
     inputs += [
-        Op("array", x.dtype, False, argument=i) if x.shape == index.shape else _NOT_ELEMENTWISE
+        Op(kinds[x.shape], x.dtype, False, argument=i) if x.shape in kinds else _NOT_ELEMENTWISE
         for i, x in enumerate(avals[num_scalars:])
     ]
     inliner = _Inliner(index.shape)
     arguments = [inliner.add(op) for op in (*inputs, Op("index", index.dtype, False))]
-    results = inliner.call(closed, arguments)
+    results = [
+        i if x.shape == index.shape else inliner.add(Op("row_result", x.dtype, False, (i,)))
+        for i, x in zip(inliner.call(closed, arguments), closed.out_avals, strict=True)
+    ]
     program = _without_unused(inliner.ops, results[outputs])
     return None if _NOT_ELEMENTWISE in program.ops else program
 
@@ -98,6 +108,7 @@ class _Inliner:
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         self.shape = shape
+        self.row_shapes = (shape[:-1], (*shape[:-1], 1)) if len(shape) > 1 else ()
         self.ops: list[Op] = []
 
     def add(self, op: Op) -> int:
@@ -136,6 +147,13 @@ class _Inliner:
         )
         if name in _COPIES or is_same or (name in _RESHAPES and is_uniform):
             return [operands[0]]
+        if self.row_shapes and name in ("broadcast_in_dim", "reduce_max"):
+            (source,), (result,), last = eqn.invars, eqn.outvars, len(self.shape) - 1
+            if source.aval.shape == self.shape and eqn.params.get("axes") == (last,):
+                return [self.add(Op("row_max", result.aval.dtype, False, operands))]
+            is_from_rows = eqn.params.get("broadcast_dimensions") == tuple(range(last))
+            if is_from_rows and (source.aval.shape, result.aval.shape) == self.row_shapes:
+                return [operands[0]]
         # A token, which orders effects, has no dtype or shape.
         dtypes = [var.aval.dtype for var in eqn.outvars if hasattr(var.aval, "dtype")]
         if len(dtypes) == len(eqn.outvars) and self.is_elementwise(eqn, is_uniform):
@@ -150,7 +168,7 @@ class _Inliner:
     def is_elementwise(self, eqn: JaxprEqn, is_uniform: bool) -> bool:
         shapes = [getattr(var.aval, "shape", None) for var in (*eqn.invars, *eqn.outvars)]
         if _jaxprs.name(eqn) in _ELEMENTWISE:
-            return is_uniform or shapes[-1] == self.shape
+            return is_uniform or shapes[-1] in (self.shape, *self.row_shapes)
         # Any operation from uniform scalars to scalars is the same for every element.
         return is_uniform and all(shape == () for shape in shapes)
 
