@@ -39,6 +39,9 @@ def native_calls(
     positions = max((scalars[i].shape[-1] for i in per_leaf), default=0)
     targets = {}
     for body in set(bodies):
+        if spec.tables and body.program.is_by_rows and len(body.shape) > 2:
+            # The loop has one kind of row, and here an id picks several along the last axis.
+            return None
         kernel = Kernel(body.program, spec.writes, spec.tables, spec.norms, per_leaf, batch.batched)
         if (name := compiler.target(kernel)) is None:
             return None
@@ -50,7 +53,8 @@ def native_calls(
         work, arrays = [], [leaves[n] for n in members]
         for i, n in enumerate(members):
             table_rows = next((leaves[n][k].shape[len(batch.shape)] for k in spec.tables), None)
-            work += pieces.cut(i, spec.positions[n], bodies[n].shape, table_rows)
+            cut = pieces.cut_between_rows if bodies[n].program.is_by_rows else pieces.cut
+            work += cut(i, spec.positions[n], bodies[n].shape, table_rows)
         work_list = pieces.work_list(work, math.prod(batch.shape), positions)
         shared: list[ArrayLike] = [work_list, when, ids, *(scalars[i] for i in target.scalars)]
         if spec.writes:

@@ -1,7 +1,7 @@
 """Emits a program's ops as LLVM instructions, on one element or on a vector of them."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,6 +14,8 @@ BFLOAT16, FLOAT16, FLOAT32 = map(np.dtype, (jnp.bfloat16, "float16", "float32"))
 INT16, UINT16, UINT32 = map(np.dtype, ("int16", "uint16", "uint32"))
 # In registers these types fill the high half of 32 bits, so a bfloat16 has its float32's bits.
 _HIGH_HALVES = (BFLOAT16, UINT16)
+# A vector of these types always has its elements in the order that they have in memory.
+_PACKED = (INT16, np.dtype("uint8"))
 _FLOATS = {FLOAT16: ir.HalfType(), FLOAT32: ir.FloatType(), np.dtype("f8"): ir.DoubleType()}
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _INTRINSICS = {"sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "abs": "fabs"}
@@ -48,17 +50,22 @@ def vector(bits: int, values: tuple[int, ...] | range) -> ir.Constant:
     return ir.VectorType(ir.IntType(bits), len(values))(list(values))
 
 
+def gains_from_pairs(ops: Sequence[Op], array_dtypes: Sequence[np.dtype]) -> bool:
+    """Whether a program is faster with `Instructions(in_pairs=True)`."""
+    uses_int16 = any(op.dtype == INT16 and not op.is_uniform for op in ops)
+    return uses_int16 or all(dtype in _HIGH_HALVES for dtype in array_dtypes)
+
+
 class Instructions:
     """Emits ops on values of `lanes` elements, with XLA's results for NaN and infinity.
 
-    `order` says which element each lane holds. If all of `array_dtypes` are bfloat16 or uint16, the
-    even elements come first and then the odd ones. A load can then separate each pair of elements
-    with a shift and a mask, which is cheaper than a shuffle.
+    `order` says which element each lane holds. With `in_pairs`, the even elements come first and
+    then the odd ones. Each pair of 16-bit elements can then be widened with a shift and a mask,
+    which is cheaper than a shuffle.
     """
 
-    def __init__(self, builder: Builder, lanes: int, array_dtypes: Iterable[np.dtype] = ()) -> None:
-        self.builder, self.lanes = builder, lanes
-        self._in_pairs = lanes > 1 and all(dtype in _HIGH_HALVES for dtype in array_dtypes)
+    def __init__(self, builder: Builder, lanes: int, in_pairs: bool = False) -> None:
+        self.builder, self.lanes, self._in_pairs = builder, lanes, in_pairs and lanes > 1
         self.order = (*range(0, lanes, 2), *range(1, lanes, 2)) if self._in_pairs else range(lanes)
         self._splats: dict[ir.Value, ir.Value] = {}
 
@@ -73,25 +80,42 @@ class Instructions:
         return self._splats[x]
 
     def load(self, address: ir.Value, dtype: np.dtype) -> ir.Value:
+        if dtype in _HIGH_HALVES:
+            return self._widened(self.builder.read(address, llvm_type(INT16, self.lanes)))
+        x = self.builder.read(address, llvm_type(dtype, self.lanes))
+        return x if dtype in _PACKED else self._in_lane_order(x)
+
+    def store(self, address: ir.Value, x: ir.Value, dtype: np.dtype) -> None:
+        if dtype in _HIGH_HALVES:
+            x = self._narrowed(x)
+        elif dtype not in _PACKED:
+            x = self._in_memory_order(x)
+        self.builder.write(address, x)
+
+    def _widened(self, packed: ir.Value) -> ir.Value:
+        """int16s as the high halves of 32 bits."""
         b, half = self.builder, self.lanes // 2
-        if dtype not in _HIGH_HALVES:
-            return b.read(address, llvm_type(dtype, self.lanes))
         if not self._in_pairs:
-            stored = b.read(address, llvm_type(INT16, self.lanes))
-            return b.shl(b.zext(stored, llvm_type(UINT32, self.lanes)), self._uint32(16))
-        pairs = b.read(address, llvm_type(UINT32, half))
+            return b.shl(b.zext(packed, llvm_type(UINT32, self.lanes)), self._uint32(16))
+        pairs = b.bitcast(packed, llvm_type(UINT32, half))
         even = b.shl(pairs, vector(32, (16,) * half))
         odd = b.and_(pairs, vector(32, (0xFFFF0000,) * half))
         return b.shuffle_vector(even, odd, vector(32, range(self.lanes)))
 
-    def store(self, address: ir.Value, x: ir.Value, dtype: np.dtype) -> None:
-        b, half = self.builder, self.lanes // 2
-        if self._in_pairs:
-            even, odd = (b.shuffle_vector(x, x, vector(32, range(i, i + half))) for i in (0, half))
-            x = b.or_(b.lshr(even, vector(32, (16,) * half)), odd)
-        elif dtype in _HIGH_HALVES:
-            x = b.trunc(b.lshr(x, self._uint32(16)), llvm_type(INT16, self.lanes))
-        b.write(address, x)
+    def _narrowed(self, x: ir.Value) -> ir.Value:
+        """The reverse of `_widened`."""
+        b, half, packed = self.builder, self.lanes // 2, llvm_type(INT16, self.lanes)
+        if not self._in_pairs:
+            return b.trunc(b.lshr(x, self._uint32(16)), packed)
+        even, odd = (b.shuffle_vector(x, x, vector(32, range(i, i + half))) for i in (0, half))
+        return b.bitcast(b.or_(b.lshr(even, vector(32, (16,) * half)), odd), packed)
+
+    def _in_lane_order(self, x: ir.Value) -> ir.Value:
+        return self.builder.shuffle_vector(x, x, vector(32, self.order)) if self._in_pairs else x
+
+    def _in_memory_order(self, x: ir.Value) -> ir.Value:
+        lanes = tuple(map(self.order.index, range(self.lanes)))
+        return self.builder.shuffle_vector(x, x, vector(32, lanes)) if self._in_pairs else x
 
     def _constant(self, value: float | np.generic, dtype: np.dtype) -> ir.Value:
         kind, width = llvm_type(dtype, self.lanes), _register_bits(dtype)
@@ -109,8 +133,19 @@ class Instructions:
             return self._constant(np.frombuffer(op.value, op.dtype)[0], op.dtype)
         if not op.operands:
             raise UnsupportedError(op.name)
-        b, sources = self.builder, [ops[i] for i in op.operands]
-        values, dtype = [self.splat(known[i]) for i in op.operands], sources[-1].dtype
+        sources, values = [ops[i] for i in op.operands], [self.splat(known[i]) for i in op.operands]
+        dtypes = sources[0].dtype, op.dtype
+        if op.name == "bitcast_convert_type" and dtypes in ((INT16, UINT16), (UINT16, INT16)):
+            return (self._narrowed if op.dtype == INT16 else self._widened)(values[0])
+        if all(x.dtype in _PACKED for x in (op, *sources)):
+            return self._lane_by_lane(op, sources, values)
+        pairs = zip(sources, values, strict=True)
+        values = [self._in_lane_order(y) if x.dtype in _PACKED else y for x, y in pairs]
+        result = self._lane_by_lane(op, sources, values)
+        return self._in_memory_order(result) if op.dtype in _PACKED else result
+
+    def _lane_by_lane(self, op: Op, sources: Sequence[Op], values: Sequence[ir.Value]) -> ir.Value:
+        b, dtype = self.builder, sources[-1].dtype
         if op.name == "convert_element_type":
             return self._convert(values[0], dtype, op.dtype)
         if op.name == "select_n" and sources[0].dtype == bool and len(values) == 3:

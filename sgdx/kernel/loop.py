@@ -4,24 +4,36 @@ A call's operands are its work list, the pass's condition and ids, the scalars t
 reads, and then the arrays that it reads of each leaf.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 from llvmlite import ir
 
-from sgdx.kernel import ffi
+from sgdx.kernel import ffi, sections
 from sgdx.kernel.builder import BYTE, INT32, WORD, Builder
-from sgdx.kernel.instructions import Instructions, UnsupportedError, llvm_type, vector
+from sgdx.kernel.instructions import (
+    UINT32,
+    Instructions,
+    UnsupportedError,
+    gains_from_pairs,
+    llvm_type,
+    vector,
+)
 from sgdx.kernel.pieces import Piece, Sizes
 from sgdx.kernel.portable import FIRST_SCALAR, IDS, WHEN
-from sgdx.kernel.program import Program
+from sgdx.kernel.program import Op, Program
 
 # Several registers wide, so that square roots and divisions overlap with other instructions.
 _LANES = 32
+# The elements that go through one section of a long program before the next section starts.
+_BLOCK = 256
 # How far ahead to prefetch, which keeps memory busy during the arithmetic.
 _ELEMENTS_AHEAD, _ROWS_AHEAD = 256, 4
 _CACHE_LINE = 64
 # An address in each of a leaf's arrays, by the array's number.
 _Addresses: TypeAlias = dict[int, ir.Value]
+# The values of a program's ops, by their indices.
+_Values: TypeAlias = dict[int, ir.Value]
 
 
 class Kernel(NamedTuple):
@@ -40,12 +52,15 @@ class Kernel(NamedTuple):
 
     @property
     def arrays(self) -> tuple[int, ...]:
-        return tuple(sorted(op.argument for op in self.program.inputs("array")))
+        inputs = self.program.inputs("array") + self.program.inputs("row_array")
+        return tuple(sorted(op.argument for op in inputs))
 
 
 def module(kernel: Kernel) -> ir.Module:
     """The kernel's FFI handler. Raises `UnsupportedError` if the loop lacks something it needs."""
-    if any(op.dtype == bool for op in kernel.program.ops if op.name in ("scalar", "array")):
+    if any(
+        op.dtype == bool for op in kernel.program.ops if op.name in ("scalar", "array", "row_array")
+    ):
         # XLA stores a bool as a byte, and LLVM packs a vector of them into bits.
         raise UnsupportedError("boolean inputs")
     code = ir.Module()
@@ -67,35 +82,115 @@ class _Task:
         start = b.offset(work_list, len(Sizes._fields))
         start = b.offset(start, b.urem(self.number, self.sizes.pieces), 8 * len(Piece._fields))
         self.piece = Piece(*(b.read_word(start, i) for i in range(len(Piece._fields))))
-        outputs = [self.ops[i].dtype for i in kernel.program.outputs]
+        program = kernel.program
+        outputs = [self.ops[i] for i in program.outputs]
         # Rows are often short, and so are leaves summed under `vmap`, so they get a middle width.
-        self.widths = (_LANES, 8, 1) if kernel.tables or not kernel.writes else (_LANES, 1)
+        has_rows = bool(kernel.tables) or program.is_by_rows
+        self.widths = (_LANES, 8, 1) if has_rows or not kernel.writes else (_LANES, 1)
+        self.sections = [] if kernel.tables else sections.cut(program)
         # The outputs that are stored, with their arrays. The others are summed.
-        self.stored = {i: x for i, x in enumerate(kernel.writes) if x not in kernel.norms}
+        writes = {i: x for i, x in enumerate(kernel.writes) if x not in kernel.norms}
+        self.stored = {i: x for i, x in writes.items() if outputs[i].name != "row_result"}
+        self.stored_by_row = {i: x for i, x in writes.items() if i not in self.stored}
         self.sums = {
-            i: {n: b.variable(llvm_type(dtype, n)(None)) for n in self.widths}
-            for i, dtype in enumerate(outputs)
-            if i not in self.stored
+            i: {n: b.variable(llvm_type(op.dtype, n)(None)) for n in self.widths}
+            for i, op in enumerate(outputs)
+            if i not in writes
         }
-        self.dtypes = {op.argument: op.dtype for op in kernel.program.inputs("array")}
-        self.dtypes.update((array, outputs[i]) for i, array in self.stored.items())
+        if any(outputs[i].name == "row_result" for i in self.sums):
+            raise UnsupportedError("a sum over rows")
+        self.dtypes = {op.argument: op.dtype for op in program.inputs("array")}
+        self.dtypes.update((array, outputs[i].dtype) for i, array in self.stored.items())
+        self.in_pairs = gains_from_pairs(self.ops, [*self.dtypes.values()])
 
     def emit(self) -> None:
         b, piece = self.b, self.piece
         with b.if_(b.read(b.add(self._operand(WHEN), self._batch_index(WHEN)), BYTE), "!=", 0):
             uniform, arrays = self._uniform_values(), self._arrays()
             with b.for_(b.variable(piece.start_row), piece.stop_row) as row:
-                row_id, starts = self._row(arrays, row)
+                row_id = self._row_id(row)
                 # The comparison is unsigned, so a negative id is out of range too.
                 with b.if_(row_id, "<", piece.table_rows):
-                    column, ahead = b.variable(piece.start_column), self._ahead(arrays, row)
-                    for lanes in self.widths:
-                        with b.for_(column, piece.stop_column, lanes) as at:
-                            self._prefetch(self._advanced(ahead, at), lanes)
-                            index = b.offset(at, row_id, piece.width)
-                            self._compute(lanes, uniform, self._advanced(starts, at), index)
+                    self._run_row(arrays, row, dict(uniform))
         self._write_sums()
         b.ret(WORD(0))
+
+    def _run_row(self, arrays: _Addresses, row: ir.Value, values: _Values) -> None:
+        b, program, piece = self.b, self.kernel.program, self.piece
+        starts, first = self._starts(arrays, row), b.mul(self._row_id(row), piece.width)
+        single = Instructions(b, 1)
+
+        def of_row(array: int, op: Op) -> ir.Value:
+            return b.offset(arrays[array], self._place(array, row), op.dtype.itemsize)
+
+        for i in sections.per_row(program):
+            op = self.ops[i]
+            if op.name == "row_array":
+                values[i] = single.load(of_row(op.argument, op), op.dtype)
+            elif op.name == "row_max":
+                values[i] = self._maximum(op, values, starts, first)
+            elif not all(j in values for j in op.operands):
+                raise UnsupportedError("a value for each row that varies along it")
+            elif op.name == "row_result":
+                values[i] = values[op.operands[0]]
+            else:
+                values[i] = single.emit(op, self.ops, values)
+        column, ahead = b.variable(piece.start_column), self._ahead(arrays, row)
+        if len(self.sections) > 1:
+            with b.for_(column, piece.stop_column, _BLOCK) as at:
+                here, later = self._advanced(starts, at), self._advanced(ahead, at)
+                self._run_block(values, here, later, b.add(first, at))
+        whole = sections.leading_to(program, program.outputs)
+        for lanes in self.widths:
+            with b.for_(column, piece.stop_column, lanes) as at:
+                self._prefetch(self._advanced(ahead, at), lanes)
+                here = self._advanced(starts, at)
+                self._output(
+                    lanes, self._compute(whole, lanes, values, here, b.add(first, at)), here
+                )
+        for i, array in self.stored_by_row.items():
+            op = self.ops[program.outputs[i]]
+            single.store(of_row(array, op), values[program.outputs[i]], op.dtype)
+
+    def _maximum(self, op: Op, known: _Values, starts: _Addresses, first: ir.Value) -> ir.Value:
+        """The value of a "row_max", by a loop over the row."""
+        if op.dtype != UINT32:
+            raise UnsupportedError(f"a maximum of {op.dtype} along a row")
+        b, section = self.b, sections.leading_to(self.kernel.program, op.operands)
+
+        def larger(x: ir.Value, y: ir.Value) -> ir.Value:
+            return b.select(b.icmp_unsigned(">", x, y), x, y)
+
+        column, largest = b.variable(self.piece.start_column), INT32(0)
+        for lanes in self.widths:
+            so_far = b.variable(llvm_type(UINT32, lanes)(None))
+            with b.for_(column, self.piece.stop_column, lanes) as at:
+                here = self._advanced(starts, at)
+                x = self._compute(section, lanes, known, here, b.add(first, at))[op.operands[0]]
+                b.store(larger(b.load(so_far), Instructions(b, lanes).splat(x)), so_far)
+            largest = larger(largest, _reduced(b, larger, b.load(so_far), lanes))
+        return largest
+
+    def _run_block(
+        self, known: _Values, starts: _Addresses, ahead: _Addresses, first: ir.Value
+    ) -> None:
+        """Runs each section over a block of elements. Values pass between them on the stack."""
+        b, passed, turns = self.b, {}, _BLOCK // _LANES
+        for n, section in enumerate(self.sections):
+            for i in section.writes:
+                passed[i] = b.local_array(llvm_type(self.ops[i].dtype, _LANES), turns)
+            # The sections share the prefetching, so that memory is busy during all of them.
+            own_ahead = dict([*ahead.items()][n :: len(self.sections)])
+            with b.for_(b.variable(WORD(0)), WORD(turns)) as turn:
+                at = b.mul(turn, WORD(_LANES))
+                self._prefetch(self._advanced(own_ahead, at), _LANES)
+                here = self._advanced(starts, at)
+                values = known | {i: b.load(b.gep(passed[i], [turn])) for i in section.reads}
+                values = self._compute(section, _LANES, values, here, b.add(first, at))
+                for i in section.writes:
+                    b.store(values[i], b.gep(passed[i], [turn]))
+                if section is self.sections[-1]:
+                    self._output(_LANES, values, here)
 
     def _operand(self, index: int) -> ir.Value:
         """The address of an operand, counting from the one after the work list."""
@@ -105,7 +200,7 @@ class _Task:
         """This task's index along the batch axes of a pass's operand; 0 if it has none."""
         return self.batch_index if operand in self.kernel.batched else WORD(0)
 
-    def _uniform_values(self) -> dict[int, ir.Value]:
+    def _uniform_values(self) -> _Values:
         """Computes the ops that are the same for every element, before the loop."""
         b, instructions, values = self.b, Instructions(self.b, 1), {}
         for i, op in enumerate(self.ops):
@@ -124,7 +219,7 @@ class _Task:
         b, leaf, reads, writes = self.b, self.piece.leaf, self.kernel.arrays, self.kernel.writes
         first = b.offset(WORD(1 + FIRST_SCALAR + len(self.kernel.scalars)), leaf, len(reads))
         addresses = {}
-        for i, array in self.stored.items():
+        for i, array in (self.stored | self.stored_by_row).items():
             addresses[array] = ffi.result(b, self.frame, b.offset(WORD(i), leaf, len(writes)))
         for i, array in enumerate(reads):
             addresses[array] = ffi.operand(b, self.frame, b.add(first, WORD(i)))
@@ -133,29 +228,41 @@ class _Task:
     def _advanced(self, starts: _Addresses, elements: ir.Value | int) -> _Addresses:
         return {i: self.b.offset(x, elements, self.dtypes[i].itemsize) for i, x in starts.items()}
 
-    def _row(self, arrays: _Addresses, row: ir.Value) -> tuple[ir.Value, _Addresses]:
-        """A row's id, and where the row starts: at its id in a table, at `row` in other arrays."""
-        b, piece = self.b, self.piece
+    def _row_id(self, row: ir.Value) -> ir.Value:
+        """Which row of a table the gradient's row is for."""
+        if not self.kernel.tables:
+            return row
+        b = self.b
+        id_index = b.offset(row, self._batch_index(IDS), self.piece.rows)
+        return b.sext(b.read(b.offset(self._operand(IDS), id_index, 4), INT32), WORD)
 
-        def start(row: ir.Value, rows: ir.Value) -> _Addresses:
-            return self._advanced(arrays, b.mul(b.offset(row, self.batch_index, rows), piece.width))
+    def _place(self, array: int, row: ir.Value) -> ir.Value:
+        """The number of rows before this one in an array, counting those of the batch axes."""
+        if array in self.kernel.tables:
+            return self.b.offset(self._row_id(row), self.batch_index, self.piece.table_rows)
+        return self.b.offset(row, self.batch_index, self.piece.rows)
 
-        id_index = b.offset(row, self._batch_index(IDS), piece.rows)
-        row_id = b.sext(b.read(b.offset(self._operand(IDS), id_index, 4), INT32), WORD)
-        at_row, at_id = start(row, piece.rows), start(row_id, piece.table_rows)
-        return row_id, {i: at_id[i] if i in self.kernel.tables else at_row[i] for i in arrays}
+    def _starts(self, arrays: _Addresses, row: ir.Value) -> _Addresses:
+        """Where a row starts in each array that is shaped like the leaf."""
+        b, width = self.b, self.piece.width
+        return {
+            i: b.offset(arrays[i], b.mul(self._place(i, row), width), dtype.itemsize)
+            for i, dtype in self.dtypes.items()
+        }
 
     def _ahead(self, arrays: _Addresses, row: ir.Value) -> _Addresses:
         """What to prefetch while working on a row: a later row, or further along a dense leaf."""
         b = self.b
-        if self.kernel.tables:
-            later = b.add(row, WORD(_ROWS_AHEAD))
+        if self.kernel.tables or self.kernel.program.is_by_rows:
+            later = b.add(row, WORD(_ROWS_AHEAD if self.kernel.tables else 1))
             later = b.select(b.icmp_unsigned("<", later, self.piece.rows), later, row)
-            return self._row(arrays, later)[1]
+            return self._starts(arrays, later)
+        if len(self.sections) > 1:
+            return self._advanced(self._starts(arrays, row), 2 * _BLOCK)
         # Only a loop that rounds several 16-bit arrays is bound by its arithmetic. In one that is
         # bound by memory, the hardware's own prefetching does better.
         if len(self.stored) > 2 and all(x.itemsize == 2 for x in self.dtypes.values()):
-            return self._advanced(self._row(arrays, row)[1], _ELEMENTS_AHEAD)
+            return self._advanced(self._starts(arrays, row), _ELEMENTS_AHEAD)
         return {}
 
     def _prefetch(self, addresses: _Addresses, lanes: int) -> None:
@@ -164,19 +271,29 @@ class _Task:
                 self.b.prefetch(self.b.add(address, WORD(line)))
 
     def _compute(
-        self, lanes: int, uniform: dict[int, ir.Value], addresses: _Addresses, index: ir.Value
-    ) -> None:
-        """Runs the program on `lanes` elements, of which the first has this flat index."""
-        b, values = self.b, dict(uniform)
-        instructions = Instructions(b, lanes, self.dtypes.values())
-        for i, op in enumerate(self.ops):
+        self,
+        section: sections.Section,
+        lanes: int,
+        known: _Values,
+        here: _Addresses,
+        index: ir.Value,
+    ) -> _Values:
+        """`known` and a section's values, on `lanes` elements from this flat index."""
+        b, values = self.b, dict(known)
+        instructions = Instructions(b, lanes, self.in_pairs)
+        for i in section.ops:
+            op = self.ops[i]
             if op.name == "array":
-                values[i] = instructions.load(addresses[op.argument], op.dtype)
+                values[i] = instructions.load(here[op.argument], op.dtype)
             elif op.name == "index":
                 offsets = vector(32, instructions.order) if lanes > 1 else INT32(0)
                 values[i] = b.add(instructions.splat(b.trunc(index, INT32)), offsets)
-            elif not op.is_uniform:
+            else:
                 values[i] = instructions.emit(op, self.ops, values)
+        return values
+
+    def _output(self, lanes: int, values: _Values, addresses: _Addresses) -> None:
+        b, instructions = self.b, Instructions(self.b, lanes, self.in_pairs)
         outputs = [instructions.splat(values[i]) for i in self.kernel.program.outputs]
         for i, totals in self.sums.items():
             b.store(b.fadd(b.load(totals[lanes]), outputs[i], flags=("contract",)), totals[lanes])
@@ -189,14 +306,17 @@ class _Task:
         for i, totals in self.sums.items():
             total = b.load(totals[1])
             for lanes in self.widths[:-1]:
-                total = b.fadd(total, _sum_of_lanes(b, b.load(totals[lanes]), lanes))
+                total = b.fadd(total, _reduced(b, b.fadd, b.load(totals[lanes]), lanes))
             result = b.offset(WORD(i), self.piece.leaf, len(self.kernel.writes))
             size = self.ops[self.kernel.program.outputs[i]].dtype.itemsize
             b.write(b.offset(ffi.result(b, self.frame, result), self.number, size), total)
 
 
-def _sum_of_lanes(b: Builder, x: ir.Value, lanes: int) -> ir.Value:
+def _reduced(b: Builder, combine: Callable[..., ir.Value], x: ir.Value, lanes: int) -> ir.Value:
+    """All the lanes of `x`, combined into one value."""
+    if lanes == 1:
+        return x
     while lanes := lanes // 2:
         halves = (vector(32, range(start, start + lanes)) for start in (0, lanes))
-        x = b.fadd(*(b.shuffle_vector(x, x, half) for half in halves))
+        x = combine(*(b.shuffle_vector(x, x, half) for half in halves))
     return b.extract_element(x, INT32(0))

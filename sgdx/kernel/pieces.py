@@ -27,7 +27,7 @@ class Sizes(NamedTuple, Generic[T]):
 
 
 class Piece(NamedTuple, Generic[T]):
-    """A rectangle of one leaf. A dense leaf counts as a table of a single row, whose id is 0."""
+    """A rectangle of one leaf. `cut` takes a dense leaf as a table of one row, whose id is 0."""
 
     leaf: T  # its index among the leaves of the call
     position: T  # its index in a scalar argument that has a value per leaf
@@ -47,7 +47,7 @@ def cut(
     size = math.prod(shape)
     rows, table_rows = (1, 1) if table_rows is None else (shape[0], table_rows)
     width = size // rows
-    length = _PIECE_SIZE * math.ceil(size / (_PIECE_SIZE * _MOST_PIECES_PER_LEAF))
+    length = _piece_size(size)
     # Scattered rows are slow to fetch, so a piece of several rows has an eighth of the elements.
     height = max(length // (8 * width), 1)
     return [
@@ -55,6 +55,22 @@ def cut(
         for row_span in _spans(rows, height)
         for column_span in _spans(width, length)
     ]
+
+
+def cut_between_rows(
+    leaf: int, position: int, shape: tuple[int, ...], table_rows: int | None
+) -> list[Piece[int]]:
+    """Like `cut`, for a program that needs each row along the last axis whole."""
+    rows, width = math.prod(shape[:-1]), shape[-1]
+    height = max(_piece_size(rows * width) // width, 1)
+    return [
+        Piece(leaf, position, rows, table_rows or rows, width, *row_span, 0, width)
+        for row_span in _spans(rows, height)
+    ]
+
+
+def _piece_size(leaf_size: int) -> int:
+    return _PIECE_SIZE * math.ceil(leaf_size / (_PIECE_SIZE * _MOST_PIECES_PER_LEAF))
 
 
 def _spans(total: int, step: int) -> list[tuple[int, int]]:
