@@ -67,7 +67,8 @@ def state_shardings(
                 return _split(own.update(spec=P(*[None] * extra, *own.spec)), x.shape, names)
         return replicated
 
-    return jax.tree.map_with_path(sharding, state)
+    found = jax.tree.map_with_path(sharding, state)
+    return jax.tree.map(_with_scales_placed, state, found, is_leaf=lambda x: isinstance(x, State))
 
 
 def _shapes_of_state(
@@ -148,3 +149,16 @@ def on_mesh_of(params: PyTree) -> contextlib.AbstractContextManager[object]:
     if mesh is None or mesh.size == 1 or isinstance(jnp.zeros(()), jax.core.Tracer):
         return contextlib.nullcontext()
     return jax.set_mesh(mesh)
+
+
+def _with_scales_placed(shapes: Any, found: Any) -> PyTree:
+    """The shardings found for a `State`, with the scales of 8-bit codes placed like their rows."""
+    for name in shapes.moments if isinstance(shapes, State) else ():
+        codes, scales = f"{name}_codes", f"{name}_scales"
+        if {codes, scales} <= found.moments.keys():
+            found.moments[scales] = jax.tree.map(
+                lambda x, own: own.update(spec=P(*own.spec[: x.ndim])),
+                shapes.moments[scales],
+                found.moments[codes],
+            )
+    return found
