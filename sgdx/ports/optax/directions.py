@@ -28,9 +28,10 @@ def with_record(optimizer: Optimizer, record: type, **fields: str) -> Link:
     or a schedule or 16-bit rounding in a rule that optax keeps no count for.
     """
     direction = direction_of(with_held_decays(optimizer)).with_layout(keys=fields)
-    is_coded = CODES in direction.layout.dtypes_for(jnp.dtype("float32"))
+    layout = direction.layout
+    is_coded = layout.scales_rows or CODES in layout.dtypes_for(jnp.dtype("float32"))
     has_schedule = any(map(_trees.is_function, optimizer.hyperparameters.values()))
-    needs_count = has_schedule or direction.layout.precision in ("16bit", "8bit")
+    needs_count = has_schedule or layout.precision in ("16bit", "8bit")
     if is_coded or (needs_count and "count" not in record._fields):  # type: ignore[attr-defined]
         return direction
     return OptaxDirection(direction, record)
@@ -51,6 +52,8 @@ def trace(
 
 
 def ema(decay: Hyperparameter, dtype: DTypeLike | None, precision: Precision) -> Link:
+    # This is Adafactor's momentum, which has 16 bits at the least in `sgdx.adafactor` too.
+    precision = "16bit" if precision == "8bit" else precision
     optimizer = from_rule(variants.OPTAX_EMA, 1.0, state_precision=precision, decay=decay)
     return with_record(with_dtype(optimizer, "m", dtype), optax.EmaState, m="ema")
 
