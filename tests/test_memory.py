@@ -14,7 +14,7 @@ ELEMENTS = 2**20
 SHAPES = {"float32": (2**14, 64), "bfloat16": (2**14, 64), "float16": (2**10, 8, 2, 64)}
 WEIGHTS = {dtype: jax.ShapeDtypeStruct(shape, dtype) for dtype, shape in SHAPES.items()}
 CASES = [(rule, "auto") for rule in RULES] + [
-    *((rule, "8bit") for rule in ("adam", "adamax", "nadam")),
+    *((rule, "8bit") for rule in ("adam", "adamax", "nesterov")),
     *((rule, bits) for rule in ("nesterov", "adadelta", "adam") for bits in ("16bit", "32bit")),
 ]
 

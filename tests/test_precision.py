@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import sgdx
-from tests.common import ADAPTIVE, RULES, make, normal, repeat, run, via_update, wide
+from tests.common import ADAPTIVE, RULES, make, repeat, run, via_update, wide
 from tests.reference import descend
 
 NARROW = [jnp.bfloat16, jnp.float16]
@@ -144,11 +144,31 @@ def test_a_double_keeps_its_range_and_its_neighbours_keep_their_types():
         assert [x.dtype for x in found] == [x.dtype for x in w]
 
 
-@pytest.mark.parametrize("rule", ["adam", "adamax", "nadam", "radam"])
-def test_8_bit_paths_follow_the_exact_ones_on_average(rule):
-    grads, w = normal((3000, 300)) + 0.3, jnp.zeros(300)
-    found = run(make(rule, state_precision="8bit"), w, grads)[1]
-    assert_allclose(found.mean(), run(make(rule), w, grads)[1].mean(), rtol=0.04)
+@pytest.mark.parametrize(
+    ("rule", "b2"), [("adam", 0.999), ("adamax", 0.99), ("nadam", 0.95), ("radam", 0.99)]
+)
+def test_8_bit_moments_travel_as_far_as_exact_ones_under_noise_and_spikes(rule, b2):
+    rng, shape = np.random.default_rng(0), (2000, 1024)
+    spiky = np.where(rng.random(shape) < 0.001, 100, 1)
+    grads = np.stack([1 + 3 * rng.standard_normal(shape), spiky], 1) * np.logspace(-3, 3, 1024)
+    grads, w = jnp.float32(grads), jnp.zeros(grads.shape[1:])
+    found, wanted = (
+        run(make(rule, b2=b2, state_precision=x), w, grads)[1] for x in ("8bit", "auto")
+    )
+    assert_allclose(found.mean(1), wanted.mean(1), rtol=0.01)
+
+
+@pytest.mark.parametrize("rule", ["adam", "adamax"])
+def test_every_8_bit_code_means_what_the_format_says(rule):
+    codes = np.arange(2**13, 2**16 - 2**13, dtype=np.uint32)
+    second = wide((codes >> 6 << 21).view(np.float32))
+    offset = 2 ** np.floor(np.log2(np.sqrt(second) if rule == "adam" else second) - 2.5)
+    places = np.maximum(level := codes.astype(int) & 31, 4 * level - 72)
+    size = offset * ((1 + places % 4 / 4) * 2.0 ** (places // 4) - 1)
+    opt = make(rule, state_precision="8bit")
+    state = opt.init(jnp.zeros(len(codes)))
+    found = opt.moments(state._replace(moments=dict.fromkeys(state.moments, np.uint16(codes))))
+    assert_array_equal([*found.values()], [np.where(codes & 32, -size, size), second])
 
 
 def test_a_weight_made_from_a_python_float_keeps_its_width():

@@ -11,6 +11,7 @@ from jax import Array
 from sgdx import _trees
 from sgdx._trees import PyTree
 from sgdx.convert.format_2 import as_before
+from sgdx.convert.unscaling import unscaled
 from sgdx.engine.link import Link
 from sgdx.engine.optimizer import Direction
 from sgdx.links.foreign import Transformation
@@ -90,7 +91,8 @@ def template(optimizer: Transformation, params: PyTree) -> PyTree:
         if not isinstance(state, current.State):
             return plateau if isinstance(state, current.PlateauState) else state
         assert isinstance(state.made_by, Direction)
-        rule, trees = state.made_by.rule, state.made_by.layout.under_names(state.moments)
+        rule, layout = state.made_by.rule, state.made_by.layout
+        trees = layout.under_names(unscaled(state.moments))
         treedef = _trees.flatten(next(iter(trees.values()), None))[1]
         words = [
             _words(rule, stored) if stored else {} for stored in _trees.by_leaf(trees, treedef)

@@ -5,7 +5,10 @@ import pickle
 import re
 from collections.abc import Sequence
 
+import jax
+
 from sgdx._trees import PyTree
+from sgdx.convert.unscaling import unscaled
 from sgdx.engine import counting
 from sgdx.engine.link import Link
 from sgdx.engine.optimizer import Direction, Optimizer
@@ -14,6 +17,7 @@ from sgdx.links.accumulation import OPTAX_ACCUMULATOR, MultiSteps
 from sgdx.links.foreign import Transformation
 from sgdx.links.optax_state import OptaxDirection, OptaxOptimizer
 from sgdx.rules import arithmetic, variants
+from sgdx.state.format import State
 from sgdx.state.layout import Layout
 
 __all__ = ["Unpickler", "template"]
@@ -39,14 +43,21 @@ class _Placeholder:
 def template(optimizer: Transformation, params: PyTree) -> PyTree:
     """A tree with the leaves of `optimizer.init(params)` in sgdx 0.2, in their order.
 
-    It is for a checkpoint that stores leaves without names, as Equinox's does. Only a recipe that
-    uses the optax port needs it, and that must be built with the port's own chains and wrappers.
+    It is for a checkpoint that stores leaves without names, as Equinox's does. Only two kinds of
+    recipe need it: one with a single moment under "8bit", which 0.2 held in 16 bits, and one that
+    uses the optax port, which must be built with the port's own chains and wrappers.
     """
-    if not isinstance(optimizer, Link):
-        return optimizer.init(params)
-    earlier = as_before(optimizer)
-    state = earlier.first_state(params)
-    return counting.joined(state, counting.first_counter(state) if earlier.rounds else None)
+    if isinstance(optimizer, Link):
+        earlier = as_before(optimizer)
+        state = earlier.first_state(params)
+        state = counting.joined(state, counting.first_counter(state) if earlier.rounds else None)
+    else:
+        state = optimizer.init(params)
+
+    def in_16_bits(x: PyTree) -> PyTree:
+        return x._replace(moments=unscaled(x.moments)) if isinstance(x, State) else x
+
+    return jax.tree.map(in_16_bits, state, is_leaf=lambda x: isinstance(x, State))
 
 
 def as_before(link: Link) -> Link:

@@ -152,9 +152,11 @@ def _for_ported_state(
     if not isinstance(link, Direction) or isinstance(link, Optimizer) or not link.layout.keys:
         return []
     wanted = {*link.layout.keys.values()}
+    # Scaled codes have been taken out of the saved records.
+    keys = wanted if link.layout.scales_rows else fresh.moments.keys()
     for record in queue:
         saved = importers.stored_trees(record) if "moments" in record.fields else {}
-        if saved.keys() == fresh.moments.keys() or record.fields.keys() - {"count"} == wanted:
+        if saved.keys() == keys or record.fields.keys() - {"count"} == wanted:
             queue.remove(record)
             if record.fields.get("plateau"):
                 queue.insert(0, Record(record.fields | {"moments": {}}))

@@ -14,6 +14,7 @@ from jax import Array
 
 from sgdx import _trees
 from sgdx._trees import PyTree
+from sgdx.convert.unscaling import unscaled
 
 # States that have Adam's fields and another meaning. Only a live state's class can reveal that.
 LOOKALIKES = ("ScaleByBeliefState", "ScaleByNovogradState", "ScaleBySM3State")
@@ -59,6 +60,8 @@ def in_order(saved: Any) -> list[Record]:
         return in_order(fields["inner_state"])
     if fields.keys() == {"wrapped", "roundings"}:
         return [*in_order(fields["wrapped"]), Record({"roundings": fields["roundings"]}, "count")]
+    if "narrowest" in fields and isinstance(fields.get("moments"), Mapping):
+        fields["moments"] = unscaled(fields["moments"])
     return [Record(fields, "record" if isinstance(saved, Mapping) else type(saved).__name__)]
 
 

@@ -27,6 +27,8 @@ from sgdx.rules.rule import Rule
 from sgdx.state.format import IterateState, PlateauState, State
 from sgdx.state.layout import Layout
 from sgdx.state.moments import decoded
+from sgdx.state.paired_codes import peak_fall
+from sgdx.state.storage import CODES
 
 # The rule whose step is its gradient. As a stage it only adds the weight decay.
 _IDENTITY = Rule(lambda step, s: step)
@@ -102,7 +104,7 @@ class Direction(Link):
     def like_weights(self, state: State) -> PyTree:
         trees = self._moment_trees(state)
         alike = [tree for name, tree in trees.items() if name not in self.rule.shapes]
-        # With 8-bit codes, real and complex leaves are in separate trees, so none has them all.
+        # Leaves with and without 8-bit codes are in separate trees, so none has them all.
         is_whole = len(trees) <= len(self.layout.dtypes_for(np.dtype("float32")))
         return alike[0] if alike and is_whole else None
 
@@ -113,6 +115,10 @@ class Direction(Link):
         if rule.shapes or rule.scope == "matrix":
             updates.require_unsplit(rule.name)
         values, after = self.next_scalars(updates, state)
+        if CODES in trees and self._has_steadily_decaying_peak():
+            b2 = values["b2"]
+            fall = peak_fall(scalars.log_decay(b2.rest))
+            values[rule_stage.PEAK_DECAY] = b2.value.astype(jnp.float32), fall
         after = updates.unless_skipped(after._replace(moments={}), state._replace(moments={}))
         moments: Trees
         if rule.scope == "matrix":
@@ -164,6 +170,13 @@ class Direction(Link):
         treedef = _trees.flatten(next(iter(trees.values())))[1]
         found = [decoded(self.rule, stored) for stored in _trees.by_leaf(trees, treedef)]
         return {name: treedef.unflatten([x.get(name) for x in found]) for name in self.rule.moments}
+
+    def _has_steadily_decaying_peak(self) -> bool:
+        """Whether the rule is like Adamax: it has a peak, and a decay rate b2 with no schedule."""
+        if "peak" not in self.rule.moments.values() or "b2" not in self.rule.decays:
+            return False
+        b2 = self.hyperparameters["b2"]
+        return not callable(b2.beta if isinstance(b2, scalars.Held) else b2)
 
     def _stage(self, rule: Rule) -> Bound:
         switches = scalars.switches(self.hyperparameters)

@@ -14,8 +14,11 @@ from sgdx.engine import norms
 from sgdx.engine.scalars import Switches, Values, narrowed
 from sgdx.kernel.fuse import Arrays
 from sgdx.rules.rule import Rule, call
-from sgdx.state.moments import StoredMoments, stored_moments
+from sgdx.state.moments import Rounding, StoredMoments, stored_moments
 from sgdx.state.rounding import Noise
+
+# The key of `Rounding.peak_decay` among a stage's values. No parameter of a rule has such a name.
+PEAK_DECAY = "peak decay"
 
 
 def step(
@@ -30,7 +33,8 @@ def step(
     norm_of: Callable[[Array], Array] = norms.within_pass,
 ) -> tuple[Array, Arrays]:
     """The stage of an optimizer: the rule on one leaf, and the decoupled weight decay."""
-    s = StoredMoments(rule, stored, g.dtype, (noise, values["count"]))
+    rounding = Rounding(noise, values["count"], values.get(PEAK_DECAY))
+    s = StoredMoments(rule, stored, g.dtype, rounding)
     values = narrowed({"weight_decay": None} | values, g.dtype)
     step = call(
         rule.function,

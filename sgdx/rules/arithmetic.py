@@ -52,13 +52,14 @@ def rmsprop(g: Array, s: Moments, lr: Array, decay: Decay, eps: Array) -> Array:
 def adam(g: Array, s: Moments, lr: Array, b1: Decay, b2: Decay, eps: Array) -> Array:
     s.m = b1.average(s.m, g)
     s.v = b2.average(s.v, square(g))
-    return -lr * b1.debias(s.m) / (sqrt(b2.debias(s.v)) + eps)
+    # The corrections are applied to scalars, which saves three multiplications an element.
+    return b1.debias(-lr) * (s.m / (sqrt(b2.correction) * sqrt(s.v) + eps))
 
 
 def adamax(g: Array, s: Moments, lr: Array, b1: Decay, b2: Decay, eps: Array) -> Array:
     s.m = b1.average(s.m, g)
     s.u = jnp.maximum(b2.value * s.u, abs(g))
-    return -lr * b1.debias(s.m / (s.u + eps))
+    return b1.debias(-lr) * (s.m / (s.u + eps))
 
 
 def look_ahead(g: Array, m: Array, mu: Decay) -> Array:

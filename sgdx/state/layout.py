@@ -1,6 +1,7 @@
 """`Layout`: the names, shapes and types under which a state holds a rule's moments."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping
 
 import jax
@@ -17,7 +18,12 @@ from sgdx.state import storage
 from sgdx.state.format import zeros_like
 from sgdx.state.moments import assigned
 from sgdx.state.shardings import spread_zeros
-from sgdx.state.storage import CODES, Precision
+from sgdx.state.storage import CODES, SCALES, Precision
+
+_PAIRED = {CODES: np.dtype("uint16")}
+_SCALED = {CODES: np.dtype("uint8"), SCALES: np.dtype("float32")}
+# A leaf with shorter rows or fewer elements than these would gain little from scaled codes.
+_SHORTEST_ROW, _SMALLEST_LEAF = 32, 4096
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,29 +46,51 @@ class Layout:
     wide: tuple[str, ...] = ()
     axes: Callable[[Path, Shape], Matrix | None] | None = None
 
+    @property
+    def scales_rows(self) -> bool:
+        """Whether the moment of each large enough leaf is held as codes with a scale a row."""
+        follows_precision = not self.dtypes and not self.wide
+        return (
+            self.precision == "8bit" and storage.has_scaled_codes(self.rule) and follows_precision
+        )
+
     def key(self, name: str) -> str:
-        """What the state calls a moment, or the 8-bit codes."""
-        return "_".join([*self.rule.moments, CODES]) if name == CODES else self.keys.get(name, name)
+        """What the state calls a moment, or the 8-bit codes, or their scales."""
+        if name not in _SCALED:
+            return self.keys.get(name, name)
+        names = (
+            self.rule.moments if len(self.rule.moments) > 1 else map(self.key, self.rule.moments)
+        )
+        return "_".join([*names, "codes" if name == CODES else "scales"])
 
     def under_keys(self, trees: Mapping[str, PyTree]) -> dict[str, PyTree]:
         return {self.key(name): tree for name, tree in trees.items()}
 
     def under_names(self, moments: Mapping[str, PyTree]) -> dict[str, PyTree]:
         """The reverse of `under_keys`. Raises if these are another rule's moments."""
-        own, codes = {self.key(name): name for name in self.rule.moments}, self.key(CODES)
-        coded = [{codes}, {codes, *own}] if storage.has_codes(self.rule) else []
-        if set(moments) not in [set(own), *coded]:
+        own = {self.key(name): name for name in self.rule.moments}
+        coded = {self.key(name): name for name in self._coded_dtypes()}
+        allowed = [{*own}, {*own, *coded}, *([{*coded}] if storage.has_codes(self.rule) else [])]
+        if set(moments) not in allowed:
             raise ValueError(
                 f"this state holds the moments {sorted(moments)}, but the optimizer is "
                 f"{self.rule.name}, with the moments {sorted(own)}"
             )
-        return {own.get(key, CODES): tree for key, tree in sorted(moments.items())}
+        return {(own | coded)[key]: tree for key, tree in sorted(moments.items())}
+
+    def _coded_dtypes(self) -> dict[str, np.dtype]:
+        """The types of the arrays that hold the rule's moments in 8 bits, if any can."""
+        if storage.has_codes(self.rule):
+            return _PAIRED
+        return _SCALED if storage.has_scaled_codes(self.rule) else {}
 
     def dtypes_for(self, weight: np.dtype, shape: Shape | None = None) -> dict[str, np.dtype]:
         """The type of each array that holds the moments of such a weight."""
         rule, is_complex = self.rule, weight.kind == "c"
         if self.precision == "8bit" and storage.has_codes(rule) and not is_complex:
-            return {CODES: np.dtype("uint16")}
+            return _PAIRED
+        if self.scales_rows and not is_complex and shape and _is_worth_scaling(shape):
+            return _SCALED
         is_float32 = self.precision == "32bit" or is_16_bit(weight)
         wide = np.dtype("float32") if is_float32 else jnp.finfo(weight).dtype
         is_narrow = is_16_bit(weight) if self.precision == "auto" else self.precision != "32bit"
@@ -95,6 +123,8 @@ class Layout:
         return Matrix()
 
     def shape(self, name: str, weight: Shape, path: Path) -> Shape:
+        if name == SCALES:
+            return weight[:-1]
         own = self.rule.shapes.get(name)
         if self.rule.scope == "leaf":
             shape = own(weight) if own else None
@@ -123,6 +153,9 @@ class Layout:
                 )
                 for name, x in dtypes
             }
+            if SCALES in zeros and jax.typeof(zeros[CODES]).memory_space == jax.memory.Space.Device:
+                # Made from the codes, so that they are sharded like the codes' rows.
+                zeros[SCALES] = zeros[CODES].max(-1).astype(zeros[SCALES].dtype)
             return assigned(self.rule, zeros, initial, path) if initial else zeros
 
         leaves, treedef = _trees.flatten(params)
@@ -134,12 +167,15 @@ class Layout:
     def check(self, stored: Mapping[str, Array], like: Array, path: Path, is_weight: bool) -> None:
         """Raise unless a leaf's arrays suit this layout and its weight, or else its gradient."""
         where, found = _trees.name(path), {name: x.dtype for name, x in stored.items()}
-        is_sound = found == {CODES: np.uint16} or (
+        is_coded = bool(found) and found == self._coded_dtypes()
+        is_sound = is_coded or (
             found.keys() == self.rule.moments.keys()
             and all(map(_trees.is_trainable, stored.values()))
         )
         weights = [like.dtype] if is_weight else map(np.dtype, "fdFD")
-        allowed = (self.dtypes_for(weight, like.shape) for weight in weights)
+        # A moment that can have scaled codes may also be in 16 bits, as earlier releases held it.
+        shapes = [like.shape, None] if self.scales_rows else [like.shape]
+        allowed = (self.dtypes_for(weight, shape) for weight in weights for shape in shapes)
         if not is_sound or (self.precision != "auto" and found not in allowed):
             held = {name: dtype.name for name, dtype in found.items()} or "nothing"
             raise ValueError(
@@ -158,3 +194,9 @@ class Layout:
                     f"the moment {name} at {where} is float16, whose range is too small for it; "
                     "use bfloat16 or float32"
                 )
+
+
+def _is_worth_scaling(shape: Shape) -> bool:
+    if len(shape) < 2 or not all(isinstance(length, int) for length in shape):
+        return False
+    return shape[-1] >= _SHORTEST_ROW and math.prod(shape) >= _SMALLEST_LEAF

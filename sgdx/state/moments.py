@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +13,27 @@ from jax.typing import ArrayLike
 from sgdx import _trees
 from sgdx._trees import Path, promoted
 from sgdx.kernel.portable import flat_index
-from sgdx.rules.rule import Rule
-from sgdx.state import storage
+from sgdx.rules.rule import Kind, Rule
+from sgdx.state import paired_codes, scaled_codes, storage
 from sgdx.state.format import zeros_like
 from sgdx.state.propagation import sharded_like, unaffected_by_uses
 from sgdx.state.rounding import Noise, salts
-from sgdx.state.storage import CODES
+from sgdx.state.storage import CODES, SCALES
+
+
+class Rounding(NamedTuple):
+    """What it takes to round moments for storage.
+
+    Attributes:
+        noise: the leaf's.
+        count: the steps taken.
+        peak_decay: for a peak in 8 bits that decays at a constant rate, that rate and its
+            `paired_codes.peak_fall`.
+    """
+
+    noise: Noise
+    count: Array
+    peak_decay: tuple[Array, Array] | None = None
 
 
 class StoredMoments:
@@ -32,20 +48,19 @@ class StoredMoments:
     _old: dict[str, Array]
     _unsaved: set[str]
     _dtype: np.dtype
-    _rounding: tuple[Noise, Array]
+    _rounding: Rounding
 
     def __init__(
         self,
         rule: Rule,
         stored: Mapping[str, Array],
         dtype: np.dtype,
-        rounding: tuple[Noise, Array] | None = None,
+        rounding: Rounding | None = None,
     ) -> None:
-        """`rounding` is the noise and the count of steps; without it, moments can only be read."""
+        """Without `rounding`, moments can only be read."""
         vars(self).update(_rule=rule, _stored={}, _old={}, _unsaved=set())
         vars(self).update(_dtype=np.dtype(dtype), _rounding=rounding)
-        for key, array in stored.items():
-            self._hold(key, array)
+        self._hold(stored)
 
     def __getattr__(self, name: str) -> Array:
         raise AttributeError(f"the rule reads s.{name} but declares only {[*self._old]}")
@@ -63,21 +78,21 @@ class StoredMoments:
             # A sum along one axis inherits the others' sharding, but a state must keep its own.
             value = sharded_like(self._stored[name], value)
         if CODES not in self._stored:
-            dtype = self._stored[name].dtype
-            self._hold(name, storage.encode(self._rule, name, value, old, dtype, *self._rounding))
+            dtype, (noise, count, _) = self._stored[name].dtype, self._rounding
+            self._hold({name: storage.encode(self._rule, name, value, old, dtype, noise, count)})
             return
         vars(self)[name] = value
         self._unsaved.add(name)
         if len(self._unsaved) == len(self._old):
             stored_moments(self)
 
-    def _hold(self, key: str, array: Array) -> None:
-        self._stored[key] = array
-        if key in self._rule.shapes and self._rule.scope == "leaf":
-            array = unaffected_by_uses(array)
-        values = storage.from_codes(self._rule, array) if key == CODES else {key: array}
-        for name, value in values.items():
-            is_signed = storage.is_signed(self._rule.moments[name])
+    def _hold(self, arrays: Mapping[str, Array]) -> None:
+        self._stored.update(arrays)
+        rule = self._rule
+        own_shaped = [SCALES] if CODES in arrays else rule.shapes if rule.scope == "leaf" else ()
+        values = {k: unaffected_by_uses(x) if k in own_shaped else x for k, x in arrays.items()}
+        for name, value in (_from_codes(rule, values) if CODES in values else values).items():
+            is_signed = storage.is_signed(rule.moments[name])
             dtype = self._dtype if is_signed else jnp.finfo(self._dtype).dtype
             value = value if dtype.kind == "c" else value.real
             vars(self)[name] = self._old[name] = value.astype(dtype)
@@ -86,9 +101,45 @@ class StoredMoments:
 def stored_moments(s: StoredMoments) -> dict[str, Array]:
     """The arrays to keep in the state. Not a method, since a moment may have any name."""
     if s._unsaved:
-        s._hold(CODES, storage.to_codes(s._rule, vars(s), s._old, s._rounding[0]))
+        new = [_without_derivative(vars(s)[name].astype(jnp.float32)) for name in s._rule.moments]
+        if SCALES in s._stored:
+            codes, scales = scaled_codes.encode(new[0], s._rounding.noise)
+            s._hold({CODES: codes, SCALES: sharded_like(s._stored[SCALES], scales)})
+        else:
+            name, kind = [*s._rule.moments.items()][1]
+            s._hold({CODES: _paired(kind, new, s._old[name].astype(jnp.float32), s._rounding)})
         s._unsaved.clear()
     return s._stored
+
+
+def _from_codes(rule: Rule, arrays: Mapping[str, Array]) -> dict[str, Array]:
+    if SCALES in arrays:
+        return dict.fromkeys(rule.moments, scaled_codes.decode(arrays[CODES], arrays[SCALES]))
+    pair = paired_codes.decode([*rule.moments.values()][1], arrays[CODES])
+    return dict(zip(rule.moments, pair, strict=True))
+
+
+def _paired(kind: Kind, new: list[Array], old_second: Array, rounding: Rounding) -> Array:
+    (mean, second), (noise, count, peak_decay) = new, rounding
+    if peak_decay:
+        second, odds = paired_codes.peak_to_round(second, old_second, *peak_decay, count, noise)
+    else:
+        second = paired_codes.square_to_round(second, old_second) if kind == "square" else second
+        odds = storage.odds_for(kind, second, old_second, noise)
+    return paired_codes.encode(kind, mean, second, odds, noise)
+
+
+@jax.custom_jvp
+def _without_derivative(x: Array) -> Array:
+    return x
+
+
+@_without_derivative.defjvp
+def _refuse_derivative(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    raise TypeError(
+        "cannot differentiate through 8-bit moments, which are stored as integers; "
+        'give the optimizer state_precision="16bit" or "32bit"'
+    )
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -115,10 +166,10 @@ def _assigned(
     if any(jax.typeof(x).memory_space == jax.memory.Space.Host for x in stored.values()):
         on_device = jax.device_put(stored, jax.memory.Space.Device)
         return jax.device_put(_assigned(rule, on_device, values, salt), jax.memory.Space.Host)
-    like = next((x for x in stored.values() if x.dtype.itemsize == 2), jnp.zeros(()))
+    like = next((x for x in stored.values() if x.dtype.itemsize <= 2), jnp.zeros(()))
     floats = [x.dtype for x in (*stored.values(), *values.values()) if _trees.is_trainable(x)]
     noise = Noise(flat_index(like.shape), salt, jnp.uint32(0))
-    s = StoredMoments(rule, stored, promoted(jnp.float32, *floats), (noise, jnp.int32(0)))
+    s = StoredMoments(rule, stored, promoted(jnp.float32, *floats), Rounding(noise, jnp.int32(0)))
     for name, value in values.items():
         old = getattr(s, name)
         # Added to zeros, so that it is sharded like them.

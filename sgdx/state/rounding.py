@@ -30,6 +30,26 @@ def from_bits(bits: Array) -> Array:
     return lax.bitcast_convert_type(bits, jnp.float32)
 
 
+def low_half(bits: Array) -> Array:
+    """The last 16 bits of a uint32, as an int16."""
+    return lax.bitcast_convert_type(bits.astype(jnp.uint16), jnp.int16)
+
+
+def high_half(bits: Array) -> Array:
+    """The first 16 bits of a uint32, as an int16."""
+    return low_half(bits >> 16)
+
+
+def from_high_half(half: Array) -> Array:
+    """The float32 that starts with the bits of an int16, and ends in zeros."""
+    return from_bits(lax.bitcast_convert_type(half, jnp.uint16).astype(jnp.uint32) << 16)
+
+
+def shifted_right(half: Array, places: int) -> Array:
+    """`half >> places` with zeros shifted in, even if the int16 is negative."""
+    return lax.shift_right_logical(half, np.int16(places))
+
+
 def salts(paths: Iterable[Path]) -> np.ndarray:
     """A number for each leaf that is the same in every process."""
     return np.array([zlib.crc32("/".join(path).encode()) for path in paths], np.uint32)
@@ -83,13 +103,13 @@ class Noise:
         """
         return (self._hash ^ (as_bits(x.astype(jnp.float32)) >> dropped)) * self._next()
 
-    def evenly_spread(self, count: Array) -> Array:
-        """A golden-ratio sequence over the steps, for a value that creeps by less than its spacing.
+    def evenly_spread(self, count: Array, stride: Array | np.uint32 = _GOLDEN) -> Array:
+        """Noise that advances by `stride` a step, for a value that creeps by less than its spacing.
 
         Such a value then moves at nearly regular intervals, where independent draws would make it
         a random walk. The price is a bias of part of one spacing, which does not add up.
         """
-        start = self._salt * self._next() + count.astype(jnp.uint32) * _GOLDEN
+        start = self._salt * self._next() + count.astype(jnp.uint32) * stride
         return self._index * _GOLDEN + start
 
 

@@ -1,0 +1,96 @@
+"""Two moments in one uint16: a second moment of ten bits, and a mean measured against it.
+
+No scale is shared between elements, so coding is elementwise. The arithmetic is on the high halves
+of the floats where it can be, since a CPU takes twice as many of those at once.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from sgdx.rules.rule import Kind
+from sgdx.state.rounding import (
+    Noise,
+    as_bits,
+    from_high_half,
+    high_half,
+    low_half,
+    shifted_right,
+)
+from sgdx.state.storage import saturated
+
+# The second moment's values are four to an octave. In a float32's bits, they are this far apart.
+_SPACING = 2**21
+# The parts of a float32's high half.
+_SIGN, _EXPONENT, _SECOND = np.int16(-0x8000), np.int16(0x7F80), np.int16(0x7FE0)
+
+
+def _offset(kind: Kind, second: Array) -> Array:
+    """A power of two near an eighth of the gradients' size, √v or u. Both are high halves."""
+    if kind == "peak":
+        size = from_high_half(second) * 2**-2.5 + jnp.finfo(jnp.float32).tiny
+        return high_half(as_bits(size)) & _EXPONENT
+    # Halving a float's bits halves its exponent, which roughly takes its square root.
+    return (shifted_right(second, 1) + (122 << 6)) & _EXPONENT
+
+
+def decode(kind: Kind, codes: Array) -> tuple[Array, Array]:
+    """The mean and the second moment, from ten bits of the latter, a sign and a level of five bits.
+
+    The level counts floats from an offset up to offset + |mean|, four to an octave for six octaves
+    and then one to an octave.
+    """
+    codes = lax.bitcast_convert_type(codes, jnp.int16)
+    second, level = shifted_right(codes, 1) & _SECOND, codes & 31
+    offset = _offset(kind, second) | ((codes << 10) & _SIGN)
+    places = jnp.maximum(level, (level << 2) - 72)
+    return from_high_half(offset + (places << 5)) - from_high_half(offset), from_high_half(second)
+
+
+def encode(kind: Kind, mean: Array, second: Array, odds: Array, noise: Noise) -> Array:
+    """The codes of two float32 moments. `odds` is the noise with which to round the second."""
+    # A NaN in either moment makes the second NaN. The minimum keeps noise from overflowing that.
+    bits = jnp.minimum(as_bits(saturated(second + 0 * mean)), np.uint32(0x7FC00000))
+    second, sign = high_half(bits + (odds >> 11)) & _SECOND, high_half(as_bits(mean)) & _SIGN
+    # Measured against the second moment as stored, the mean is unbiased however that was rounded.
+    offset, odds = _offset(kind, second) | sign, noise.independent()
+    end = high_half(as_bits(mean + from_high_half(offset)) + (odds >> 11))
+    places = shifted_right(end - offset, 5)
+    # Where the levels are four places apart, two more bits of noise choose between them.
+    coarse = shifted_right(places + (low_half(odds) & 3) + 72, 2)
+    level = jnp.minimum(jnp.minimum(places, coarse), 31)
+    return lax.bitcast_convert_type((second << 1) | shifted_right(sign, 10) | level, jnp.uint16)
+
+
+def square_to_round(new: Array, old: Array) -> Array:
+    """A mean square, raised by as much as keeps 1 / √v right on average once it has been rounded.
+
+    Rounding makes v wander, and the mean of 1 / √v is then too large. To cancel that, each step
+    must add 3/8 of its rounding's variance, divided by v. That variance is the change times the
+    spacing, about v / 6, until the change nears the spacing itself. The factors for a rise and a
+    fall are thus near 1/16. They were fitted to noisy, heavy-tailed and spiky gradients.
+    """
+    rise = new - old
+    fall, most = -1.36 * rise, 0.045 * old
+    # Unlike `jnp.maximum` and `jnp.minimum`, each of these is one instruction on a CPU.
+    change = jnp.where(rise > fall, rise, fall)
+    return new + 0.055 * jnp.where(change < most, change, most)
+
+
+def peak_fall(log_decay: Array) -> Array:
+    """By how much a float32's bits fall, on average over an octave, in one step of a decay."""
+    return jnp.round(-log_decay * (4 * _SPACING / np.log(2))).astype(jnp.uint32)
+
+
+def peak_to_round(
+    new: Array, old: Array, decay: Array, fall: Array, count: Array, noise: Noise
+) -> tuple[Array, Array]:
+    """A decaying maximum and its odds, such that the errors of rounding it do not add up.
+
+    The odds rise at each step by just what the peak falls, so their sum stays as it was. However
+    long ago the peak was set, it is then off by a single rounding.
+    """
+    has_decayed = (new == decay * old) & (as_bits(old) > fall)
+    # The factor makes that one rounding unbiased in 1 / u.
+    bits = jnp.where(has_decayed, as_bits(old) - fall, as_bits(new * 1.005))
+    return lax.bitcast_convert_type(bits, jnp.float32), noise.evenly_spread(count, fall << 11)
