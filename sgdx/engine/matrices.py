@@ -5,7 +5,7 @@ import itertools
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 
 from sgdx import _trees
 from sgdx._trees import PyTree, promoted
-from sgdx.engine import passes
+from sgdx.engine import deferral, passes
 from sgdx.engine.passes import Bound, Leaf, Stored, call_compiled
 from sgdx.engine.scalars import narrowed
 from sgdx.engine.updates import Trees, Updates
@@ -38,7 +38,7 @@ _MOST_PADDING = 4
 _AT_ONCE = 2**22
 
 
-class _Operands(NamedTuple):
+class Operands(NamedTuple):
     """The arrays of a leaf, of a stack of matrices, or of one matrix.
 
     `stored` are shaped like the weight, and `own_shaped` as the rule's `shapes` say.
@@ -51,27 +51,37 @@ class _Operands(NamedTuple):
 
 
 # A stack of matrices, with each matrix's leaf and its place in that leaf.
-_Batch: TypeAlias = tuple[_Operands, ArrayLike]
+_Batch: TypeAlias = tuple[Operands, ArrayLike]
 # A function of a batch and of the scalars that its matrices share.
-_Mapped: TypeAlias = Callable[[_Batch, PyTree], _Operands]
+_Mapped: TypeAlias = Callable[[_Batch, PyTree], Operands]
 # For each axis of a stack, the axes of the mesh that split it.
 _Split: TypeAlias = list[tuple[str, ...]]
+
+
+class Job(NamedTuple):
+    """What the leaves of a step share. `function` is the stage to run on each matrix."""
+
+    layout: Layout
+    function: Bound
+    scalars: Any
+    seeds: Seeds
+    when: Array | None
 
 
 def run(
     updates: Updates, layout: Layout, function: Bound, scalars: Any, trees: Trees
 ) -> tuple[Updates, Trees]:
     """Apply a stage to each matrix of each moving leaf, now: the new updates and stored trees."""
-    rule = layout.rule
+    rule, job = layout.rule, Job(layout, function, scalars, updates.seeds, updates.when)
     if isinstance(rule.function, Orthogonalizing):
         updates, trees = updates.add(function, scalars, trees)
-        updates = _orthogonalized(updates, layout, rule.function, scalars)
+        updates = _orthogonalized(updates, job, rule.function)
         return updates.scaled(-scalars["lr"]), trees
     updates, stored = updates.evaluated()[0], dict(updates.by_leaf(trees))
 
-    def operands(leaf: Leaf) -> _Operands:
+    def operands(leaf: Leaf) -> Operands:
         arrays = stored[leaf.position]
-        return _Operands(
+        return Operands(
             leaf.x.astype(leaf.dtype),
             # On a mesh the weight would have to travel, so it is left out unless it is read.
             leaf.w.astype(leaf.dtype) if rule.takes("w") and leaf.w is not None else None,
@@ -79,42 +89,46 @@ def run(
             {name: x for name, x in arrays.items() if name in rule.shapes},
         )
 
-    def advance(batch: list[Leaf]) -> list[Leaf]:
-        after = _advance(updates, layout, function, scalars, batch, list(map(operands, batch)))
+    def on_batch(batch: list[Leaf]) -> list[Leaf]:
+        after = advance(job, batch, list(map(operands, batch)))
         for leaf, new in zip(batch, after, strict=True):
             stored[leaf.position] = new.stored | new.own_shaped
         return [leaf.changed(x=new.x) for leaf, new in zip(batch, after, strict=True)]
 
-    done = _one_by_one(advance, _batches(updates.moving, layout, stored))
+    done = in_batches(on_batch, updates.moving, layout, stored)
     return updates.with_leaves(done), _trees.as_trees([*stored.values()], updates.treedef, trees)
 
 
-def _orthogonalized(
-    updates: Updates, layout: Layout, parts: Orthogonalizing, scalars: PyTree
-) -> Updates:
+def _orthogonalized(updates: Updates, job: Job, parts: Orthogonalizing) -> Updates:
     """For each batch, a pass updates the moments where they lie, and only its result travels."""
+    job = job._replace(function=Bound(_on_matrix, (parts,)))
 
-    def advance(batch: list[Leaf]) -> list[Leaf]:
+    def on_batch(batch: list[Leaf]) -> list[Leaf]:
         finish = Bound(_as_type, (parts.iterates_in(batch[0].dtype),))
         # The write follows, and must not round with the same noise.
         batch = passes.run(batch, finish, updates.seeds.shifted(0x2545F491))
-        before = [_Operands(leaf.x, None, {}, {}) for leaf in batch]
-        after = _advance(updates, layout, Bound(_on_matrix, (parts,)), scalars, batch, before)
+        after = advance(job, batch, [Operands(leaf.x, None, {}, {}) for leaf in batch])
         return [leaf.changed(x=new.x) for leaf, new in zip(batch, after, strict=True)]
 
-    batches = _batches(updates.moving, layout, defaultdict(dict))
-    return updates.with_leaves(_one_by_one(advance, batches))
+    return updates.with_leaves(in_batches(on_batch, updates.moving, job.layout, defaultdict(dict)))
 
 
-def _one_by_one(
-    advance: Callable[[list[Leaf]], list[Leaf]], batches: Iterable[list[Leaf]]
+def in_batches(
+    on_batch: Callable[[list[Leaf]], list[Leaf]],
+    leaves: Sequence[Leaf],
+    layout: Layout,
+    stored: Stored,
 ) -> list[Leaf]:
     """Advances each batch after the one before, so that only one at a time holds temporaries."""
+    if deferral.current():
+        # `train_step` forms the batches later, of the leaves that it steps together.
+        dtypes = dict.fromkeys(leaf.dtype for leaf in leaves)
+        return [y for dtype in dtypes for y in on_batch([x for x in leaves if x.dtype == dtype])]
     done: list[list[Leaf]] = []
-    for batch in batches:
+    for batch in _batches(leaves, layout, stored):
         if done and isinstance(batch[0].x, jax.core.Tracer) and not _is_one_cpu(batch[0].x):
             done[-1], batch = _together(done[-1], batch)
-        done.append(advance(batch))
+        done.append(on_batch(batch))
     return [*itertools.chain(*done)]
 
 
@@ -178,37 +192,32 @@ def _is_one_cpu(x: Array) -> bool:
     return jax.default_backend() == "cpu" and jax.typeof(x).sharding.mesh.size <= 1
 
 
-def _advance(
-    updates: Updates,
-    layout: Layout,
-    function: Bound,
-    scalars: Any,
-    batch: Sequence[Leaf],
-    before: list[_Operands],
-) -> list[_Operands]:
+def advance(job: Job, batch: Sequence[Leaf], before: list[Operands]) -> list[Operands]:
     """A stage on each matrix of a batch's operands."""
-    axes = tuple(layout.matrix(leaf.path, leaf.x.shape) for leaf in batch)
-    advance = Bound(_one_batch, (function, axes, tuple(leaf.position for leaf in batch)))
+    if later := deferral.current():
+        return later.advance(job, batch, before)
+    axes = tuple(job.layout.matrix(leaf.path, leaf.x.shape) for leaf in batch)
+    one_batch = Bound(_one_batch, (job.function, axes, tuple(leaf.position for leaf in batch)))
     weights = [leaf.x if leaf.w is None else leaf.w for leaf in batch]
-    gated = Bound(_keeping_shardings, (advance,))
-    return call_compiled(gated, updates.seeds, before, weights, scalars, updates.when)
+    gated = Bound(_keeping_shardings, (one_batch,))
+    return call_compiled(gated, job.seeds, before, weights, job.scalars, job.when)
 
 
 def _keeping_shardings(
-    advance: Bound,
+    one_batch: Bound,
     seeds: Seeds,
-    before: list[_Operands],
+    before: list[Operands],
     weights: list[Array],
     own_scalars: PyTree,
     when: Array | None,
-) -> list[_Operands]:
+) -> list[Operands]:
     """A batch's results, sharded like its operands. Unless `when` holds, no work is done."""
     scalars = own_scalars, seeds
 
-    def gated(before: list[_Operands], scalars: PyTree, when: Array | None) -> list[_Operands]:
+    def gated(before: list[Operands], scalars: PyTree, when: Array | None) -> list[Operands]:
         if when is None:
-            return advance(before, scalars)
-        return lax.cond(when, advance, lambda before, _: before, before, scalars)
+            return one_batch(before, scalars)
+        return lax.cond(when, one_batch, lambda before, _: before, before, scalars)
 
     mesh = jax.typeof(before[0].x).sharding.mesh
     likes = [old._replace(x=w) for old, w in zip(before, weights, strict=True)]
@@ -231,9 +240,9 @@ def _one_batch(
     function: Bound,
     axes: Sequence[Matrix],
     positions: Sequence[int],
-    leaves: Sequence[_Operands],
+    leaves: Sequence[Operands],
     scalars: PyTree,
-) -> list[_Operands]:
+) -> list[Operands]:
     """One batch, made of the matrices of leaves that are alike."""
     counts = [matrix.shape(leaf.x.shape)[0] for leaf, matrix in zip(leaves, axes, strict=True)]
     places = np.array(
@@ -271,7 +280,7 @@ def _split_unflattened(x: Array, matrix: Matrix) -> _Split | None:
     return split + [()] * (len(shape) - len(split)) if devices == mesh.size else None
 
 
-def _map(function: Callable[..., _Operands], batch: _Batch, shared: PyTree) -> _Operands:
+def _map(function: Callable[..., Operands], batch: _Batch, shared: PyTree) -> Operands:
     """`function(item, shared)` over a batch. On a mesh, each device takes a part of it."""
     x = batch[0].x
     if len(x) == 1:
@@ -294,7 +303,7 @@ def _map(function: Callable[..., _Operands], batch: _Batch, shared: PyTree) -> _
     return _in_rounds(mapped, batch, shared, devices)
 
 
-def _map_share(function: Callable[..., _Operands], batch: _Batch, shared: PyTree) -> _Operands:
+def _map_share(function: Callable[..., Operands], batch: _Batch, shared: PyTree) -> Operands:
     """`function(item, shared)` over one device's share of a stack that has several axes."""
     shape = batch[0].x.shape[:-2]
     flat = jax.tree.map(lambda y: lax.collapse(y, 0, len(shape)), batch)
@@ -302,14 +311,14 @@ def _map_share(function: Callable[..., _Operands], batch: _Batch, shared: PyTree
     return jax.tree.map(lambda y: y.reshape(*shape, *y.shape[1:]), done)
 
 
-def _each(function: Callable[..., _Operands], batch: _Batch, shared: PyTree) -> _Operands:
+def _each(function: Callable[..., Operands], batch: _Batch, shared: PyTree) -> Operands:
     # On a CPU a loop is as fast, and jaxlib's batched LAPACK calls can deadlock its threads.
     if jax.default_backend() == "cpu":
         return lax.map(lambda item: function(item, shared), batch)
     return jax.vmap(lambda item: function(item, shared))(batch)
 
 
-def _on_devices(function: _Mapped, split: _Split, batch: _Batch, shared: PyTree) -> _Operands:
+def _on_devices(function: _Mapped, split: _Split, batch: _Batch, shared: PyTree) -> Operands:
     """Sends whole matrices to the devices, runs `function` on each, and sends its results back."""
     mesh, free = jax.typeof(batch[0].x).sharding.mesh, jax.P.UNCONSTRAINED
     # One axis of the mesh moves at a time, by an all-to-all. Given more, XLA would replicate.
@@ -328,7 +337,7 @@ def _on_devices(function: _Mapped, split: _Split, batch: _Batch, shared: PyTree)
     return jax.tree.map(sharded_by_uses, stack)
 
 
-def _in_rounds(function: _Mapped, batch: _Batch, shared: PyTree, devices: int) -> _Operands:
+def _in_rounds(function: _Mapped, batch: _Batch, shared: PyTree, devices: int) -> Operands:
     """`function` on a few matrices for each device at a time, so that only those hold temporaries.
 
     The results replace the operands. `lax.map` would need a second stack for them.
@@ -347,7 +356,7 @@ def _in_rounds(function: _Mapped, batch: _Batch, shared: PyTree, devices: int) -
 
     stack, places = jax.tree.map(by_device, batch)
 
-    def one_round(i: Array, done: _Operands) -> _Operands:
+    def one_round(i: Array, done: Operands) -> Operands:
         take = functools.partial(lax.dynamic_slice_in_dim, slice_size=size, axis=1)
         part = jax.tree.map(lambda y: joined(take(y, i * size)), (done._replace(w=stack.w), places))
         put = functools.partial(lax.dynamic_update_slice_in_dim, start_index=i * size, axis=1)
@@ -356,7 +365,7 @@ def _in_rounds(function: _Mapped, batch: _Batch, shared: PyTree, devices: int) -
     return jax.tree.map(joined, lax.fori_loop(0, each // size, one_round, stack._replace(w=None)))
 
 
-def _moved(stack: _Operands, route: Sequence[jax.NamedSharding]) -> _Operands:
+def _moved(stack: Operands, route: Sequence[jax.NamedSharding]) -> Operands:
     """The arrays that are shaped like the weights, after each of these shardings in turn."""
     moved = functools.reduce(lax.with_sharding_constraint, route, stack._replace(own_shaped={}))
     return moved._replace(own_shaped=stack.own_shaped)
@@ -364,19 +373,19 @@ def _moved(stack: _Operands, route: Sequence[jax.NamedSharding]) -> _Operands:
 
 # Compiled, so that it is traced once for each shape.
 @functools.partial(jax.jit, static_argnums=0)
-def _one_matrix(function: Bound, item: tuple[_Operands, Array], shared: Any) -> _Operands:
+def _one_matrix(function: Bound, item: tuple[Operands, Array], shared: Any) -> Operands:
     (matrix, (position, place)), (scalars, (key, salts)) = item, shared
     index = flat_index(matrix.x.shape) + place * np.uint32(matrix.x.size)
     # Inverted, to differ from the noise of the pass that writes the weight.
     noise = Noise(index, ~jnp.asarray(salts)[position], key)
     own = jax.tree.map(lambda x: x[position] if x.ndim else x, scalars)
     x, stored = function(matrix.x, matrix.w, matrix.stored | matrix.own_shaped, own, noise)
-    return _Operands(
+    return Operands(
         x, None, {k: stored[k] for k in matrix.stored}, {k: stored[k] for k in matrix.own_shaped}
     )
 
 
-def _as_stack(leaf: _Operands, matrix: Matrix, is_flat: bool = True) -> _Operands:
+def _as_stack(leaf: Operands, matrix: Matrix, is_flat: bool = True) -> Operands:
     stack, inputs, outputs = matrix.axes(leaf.x.shape)
     count, *sides = matrix.shape(leaf.x.shape)
     leading = [count] if is_flat else [leaf.x.shape[axis] for axis in stack]
@@ -384,14 +393,14 @@ def _as_stack(leaf: _Operands, matrix: Matrix, is_flat: bool = True) -> _Operand
         lambda y: y.transpose(*stack, *inputs, *outputs).reshape(*leading, *sides), tuple(leaf[:3])
     )
     own = {k: y.reshape(*leading, *y.shape[len(stack) :]) for k, y in leaf.own_shaped.items()}
-    return _Operands(x, w, stored, own)
+    return Operands(x, w, stored, own)
 
 
-def _as_leaf(stack: _Operands, like: _Operands, matrix: Matrix) -> _Operands:
+def _as_leaf(stack: Operands, like: Operands, matrix: Matrix) -> Operands:
     order = sum(matrix.axes(like.x.shape), ())
     shape = [like.x.shape[axis] for axis in order]
     x, stored = jax.tree.map(
         lambda y: y.reshape(shape).transpose(np.argsort(order)), (stack.x, stack.stored)
     )
     own = {k: y.reshape(like.own_shaped[k].shape) for k, y in stack.own_shaped.items()}
-    return _Operands(x, like.w, stored, own)
+    return Operands(x, like.w, stored, own)

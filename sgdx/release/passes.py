@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.extend.core import ClosedJaxpr
 
 from sgdx._trees import PyTree
@@ -97,13 +97,22 @@ class _Pass(Work):
         is_native = jax.default_backend() == "cpu" and all(map(is_plain, arrays.values()))
         if not is_native or self.is_sum or self.norms or arrays["x"].size < LARGE // 4:
             return None
-        rows = len(arrays["x"])
-        ids = layer * rows + np.arange(rows, dtype=np.int32)
-        fused = Fused(self.function, shared[0], self.names, shared[1], ids, whole)
         try:
-            return fused.apply(leaves)
+            if all(x.ndim == arrays["x"].ndim for x in arrays.values()):
+                return self._on_rows(shared, leaves, whole, layer)
+            # With a scale for each row along the last axis, those must be the table's rows too.
+            jax.eval_shape(lambda: self._on_rows(shared, leaves, whole, layer))
+            flat = {k: lax.collapse(x, 0, arrays["x"].ndim - 1) for k, x in arrays.items()}
+            (found,) = self._on_rows(shared, dict.fromkeys(leaves, flat), whole, layer).values()
         except NotElementwiseError:
             return None
+        shapes = {name: x.shape for name, x in arrays.items()} | {RESULT: arrays["x"].shape}
+        return {i: {name: x.reshape(shapes[name]) for name, x in found.items()} for i in leaves}
+
+    def _on_rows(self, shared: Any, leaves: Leaves, tables: set[str], layer: Array) -> Leaves:
+        (scalars, when), (rows,) = shared, (len(arrays["x"]) for arrays in leaves.values())
+        ids = layer * rows + jnp.arange(rows, dtype=jnp.int32)
+        return Fused(self.function, scalars, self.names, when, ids, tables).apply(leaves)
 
     def axes(self, call: Call, axis: int, length: int) -> Mapping[str, int] | None:
         if (key := (*call.inputs.values(), axis, length)) not in self._axes:
