@@ -151,7 +151,7 @@ def test_a_bias_tells_the_axes(layer, expected):
     ],
 )
 def test_an_ambiguous_shape_is_refused_until_it_is_overridden(params):
-    with pytest.raises(ValueError, match=r"model=.*\{'.*': sgdx.Matrix"):
+    with pytest.raises(ValueError, match=r"model=.*\n.*\{'.*': sgdx.Matrix"):
         sgdx.plan(shaped(params))
     assert matrices(shaped(params), {"*": "adamw"}) == {}
 
@@ -181,10 +181,62 @@ def test_one_error_lists_every_doubtful_weight():
             ["blocks/w1"],
         ),
         ({"layers": {"shift": (6, 8), "up": (6, 8, 9)}}, ["layers/up"]),
+        (
+            {name: {"kernel": (8, 9)} for name in ("logits_dense", "embed_out")}
+            | {"A_log": (8, 9)},
+            [],
+        ),
+        ({"head": {"weights": (8, 9)}, "embeddings": {"value": {"data_array": (9, 8)}}}, []),
+        (
+            {"Conv_0": {"kernel": (3, 3, 1, 8)}, "Conv_1": {"kernel": (3, 3, 8, 9)}},
+            ["Conv_0/kernel", "Conv_1/kernel"],
+        ),
+        (
+            {"Conv_0": {"kernel": (3, 3, 1, 8)}, "Conv_1": {"kernel": (1, 1, 8, 9)}},
+            ["Conv_1/kernel"],
+        ),
     ],
 )
 def test_names_and_neighbours_tell_the_matrices(params, expected):
     assert [*matrices(shaped(params))] == expected
+
+
+def test_layers_on_axis_1_may_outnumber_a_gains_elements():
+    params = shaped({"moe": {"norm": {"scale": (4, 6)}, "kernel": (8, 6, 9)}})
+    assert matrices(params) == {"moe/kernel": (6, 8, 9)}
+
+
+def numbered(*shapes):
+    return shaped({f"Dense_{i}": {"kernel": shape} for i, shape in enumerate(shapes)})
+
+
+@pytest.mark.parametrize(
+    ("params", "head"),
+    [
+        (numbered((16, 100), (8, 16)), "Dense_0/kernel"),  # Dense(100)(relu(Dense(16)(x)))
+        (numbered((8, 16), (16, 100)), "Dense_1/kernel"),
+        (numbered((16, 100), (16, 16), (16, 16)), "Dense_0/kernel"),
+        (numbered((50, 32), (16, 100), (32, 16)), "Dense_1/kernel"),
+        (numbered((100, 32), (32, 8), (8, 32), (32, 100)), "Dense_3/kernel"),
+        (numbered((8, 16), (16, 32), (32, 16)), "Dense_2/kernel"),
+        (shaped({"linear": {"w": (16, 100)}, "linear_1": {"w": (8, 16)}}), "linear/w"),
+        (shaped({"linear_0": {"w": (8, 16)}, "linear_1": {"w": (16, 8)}}), "linear_1/w"),
+    ],
+)
+def test_shapes_tell_which_numbered_layer_is_the_head(params, head):
+    assert [name for name, x in sgdx.plan(params).items() if x.role == "head"] == [head]
+
+
+def test_a_head_is_not_guessed_if_the_layers_fit_in_either_order():
+    params = numbered((16, 100), (100, 16))
+    with pytest.raises(ValueError, match=r"the head.*\n.*'Dense_0/k.*\n.*'Dense_1/k.*\n.*model="):
+        sgdx.plan(params)
+    assert [*matrices(params, {"Dense_1/kernel": "adamw"})] == ["Dense_0/kernel"]
+    assert [*matrices(params, {"Dense_0/*": "adamw", "Dense_1/*": Matrix()})] == ["Dense_1/kernel"]
+    traced = sgdx.plan(
+        params, model=lambda p: jnp.ones(100) @ p["Dense_1"]["kernel"] @ p["Dense_0"]["kernel"]
+    )
+    assert [*matrices(params, traced)] == ["Dense_1/kernel"]
 
 
 def test_the_first_matching_override_holds():

@@ -91,11 +91,24 @@ def test_a_state_is_carried_over_to_another_plan(factory):
     chex.assert_trees_all_equal(sgdx.convert_state(state, opt, w), state)
 
 
-def test_soaps_bases_are_not_mistaken_for_those_of_the_transposed_matrices():
-    w, g = ({"a": normal((*n, 3, 3)), "b": normal((*n, 3, 2), 1)} for n in ((), (2,)))
-    saved, opt = run(sgdx.soap(0.01), w, g)[0], sgdx.soap(0.01, plan={"*": Matrix(1, 0)})
-    with pytest.raises(ValueError, match="convert_state"):
-        opt.step(w, saved, w)
-    found = moments(sgdx.convert_state(saved, opt, w), "matrices")["m"]
-    for name, x in g.items():
-        assert_allclose(found[name], 0.09 * x[0] + 0.1 * x[1], atol=1e-5)
+def test_soaps_state_carries_on_exactly_when_matrices_are_transposed():
+    w, g = ({"a": normal((*n, 3, 3)), "b": normal((*n, 3, 2), 1)} for n in ((), (4,)))
+    plain, transposed = sgdx.soap(0.01), sgdx.soap(0.01, plan={"*": Matrix(1, 0)})
+    saved = {opt: run(opt, w, g)[0] for opt in (plain, transposed)}
+    for old, new in (plain, transposed), (transposed, plain):
+        with pytest.raises(ValueError, match="convert_state"):
+            new.step(w, saved[old], w)
+        found = new.step(w, sgdx.convert_state(saved[old], new, w), w)[1]
+        chex.assert_trees_all_close(found, old.step(w, saved[old], w)[1], atol=1e-5)
+
+
+def test_a_traced_plan_does_not_exchange_the_bases_of_a_square_matrix():
+    w = {"up.weight": normal((3, 3)), "head.weight": normal((2, 3))}
+    traced = sgdx.plan(
+        w, model=lambda p: np.ones((1, 3), "f") @ p["up.weight"].T @ p["head.weight"].T
+    )
+    assert traced["up.weight"].treatment == sgdx.plan(w)["up.weight"].treatment.transposed
+    # The same program means the same use of any saved state.
+    state = jax.eval_shape(sgdx.soap(0.01).init, w)
+    programs = [jax.jit(sgdx.soap(0.01, plan=x).step).lower(w, state, w) for x in (None, traced)]
+    assert programs[0].as_text() == programs[1].as_text()

@@ -97,6 +97,81 @@ def test_a_weight_that_is_only_added_or_multiplied_is_no_matrix():
     assert found == {"w": (1, 8, 8)}
 
 
+@pytest.mark.parametrize("x", [X, X[0]], ids=["batch", "example"])
+def test_a_norm_on_the_input_is_no_layer(x):
+    found = traced(
+        lambda g, c, w, b: jnp.tanh((x * g + c) @ w + b), g=(8,), c=(8,), w=(8, 8), b=(8,)
+    )
+    assert found == {"w": (1, 8, 8)}
+
+
+def test_a_change_to_a_frozen_kernel_is_a_matrix_but_an_offset_to_the_data_is_not():
+    frozen = jnp.ones((8, 8))
+    assert traced(lambda w: X @ (frozen + w), w=(8, 8)) == {"w": (1, 8, 8)}
+    assert traced(lambda a: (X + a) @ frozen, a=(5, 8)) == {}
+
+
+def roles(model, **shapes):
+    return [x.role for x in sgdx.plan(shaped(shapes), model=model).values()]
+
+
+def test_the_head_is_found_before_resizing_and_in_a_loss_with_derivatives():
+    def network(p, x=X):
+        return jnp.tanh(x @ p["a"]) @ p["b"]
+
+    def resized(p):
+        return jax.image.resize(network(p, X[:4].reshape(2, 2, 8)), (4, 4, 3), "linear")
+
+    def slopes(p):
+        return jax.grad(lambda x: network(p, x).sum())(X)
+
+    for model in resized, slopes:
+        assert roles(model, a=(8, 8), b=(8, 3)) == ["dense", "head"]
+
+
+def test_a_weight_that_cannot_be_followed_is_read_by_name():
+    def foreign(p):
+        return jax.pure_callback(jnp.matmul, X, X @ p["a"], p["head"])
+
+    def modulated(p):
+        kernel = p["kernel"] * (X[0] @ p["a"])[:, None]
+        return lax.conv(jnp.ones((1, 8, 3)), kernel, [1], "SAME") @ p["head"]
+
+    assert roles(foreign, a=(8, 8), head=(8, 8)) == ["dense", "head"]
+    with pytest.raises(ValueError, match="'kernel' of shape"):
+        roles(modulated, a=(8, 8), kernel=(4, 8, 3), head=(3, 2))
+
+
+def test_jaxs_coming_scan_is_followed(future_jax):
+    future_jax(scan=True)
+
+    def layer(x, w):
+        gate, up = jnp.split(x @ w, 2, -1)
+        return gate * up, None
+
+    found = traced(lambda a, w: lax.scan(layer, X @ a, w)[0], a=(8, 8), w=(3, 8, 16))
+    assert found == {"a": (1, 8, 8), "w": (3, 8, (8, 8))}
+
+
+def test_a_mutable_array_is_followed():
+    def through_a_ref(w):
+        ref = jax.new_ref(X)
+        ref[...] = ref[...] @ w
+        return ref[...]
+
+    assert traced(through_a_ref, w=(8, 8)) == {"w": (1, 8, 8)}
+
+
+def test_names_tell_attention_from_experts_and_their_biases_from_tables():
+    def block(p):
+        q = jnp.einsum("td,dhk->thk", X, p["moe_layers/attention/q"])
+        x = jnp.einsum("thk,shk->ts", q, q) @ X + p["moe_layers/mlp/bias"][jnp.arange(5)]
+        return x @ p["out"]
+
+    shapes = {"moe_layers/attention/q": (8, 2, 4), "moe_layers/mlp/bias": (6, 8), "out": (8, 3)}
+    assert roles(block, **shapes) == ["attention", "vector", "head"]
+
+
 def test_an_optimizer_takes_the_plan_and_refuses_that_of_other_weights():
     params = {"a": jnp.ones((8, 8)), "b": jnp.ones((5, 8)), "c": jnp.ones((8, 3))}
     table = sgdx.plan(params, model=lambda p: (X @ p["a"] * p["b"]) @ p["c"])

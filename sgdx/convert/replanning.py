@@ -40,6 +40,7 @@ def replanned(fresh: PlannedState, saved: Mapping[str, PyTree], params: PyTree) 
     rule, matrices = layouts["matrices"].rule, fresh.matrices or {}
     shapes = {path: np.shape(w) for path, w in _trees.by_path(params).items()}
     before = _earlier_axes(held["matrices"], matrices, rule, params)
+    is_soap = rule.function is soap
 
     def in_weights_axes(path: Path) -> Moments:
         group = "matrices" if path in held["matrices"] else "others"
@@ -55,6 +56,13 @@ def replanned(fresh: PlannedState, saved: Mapping[str, PyTree], params: PyTree) 
             continue
         if matrix is None:
             held["others"][path] = _with_second_moment(in_weights_axes(path))
+        elif (
+            is_soap
+            and not matrix.split
+            and before.get(path) == matrix.transposed.axes(shapes[path])
+        ):
+            held["matrices"][path] = _with_sides_exchanged(held["matrices"][path])
+            continue
         elif matrix.split or not was_matrix or before[path] != matrix.axes(shapes[path]):
             moments = in_weights_axes(path)
             parts = {k: matrix.parts(x) if matrix.split else [x] for k, x in moments.items()}
@@ -93,7 +101,8 @@ def _earlier_axes(
     weights = {k: x for k, x in _trees.by_path(params).items() if x is not None}
     shapes = {path: np.shape(weights[path]) for path in held if path in weights}
     paths = dict(zip(weights, names.paths, strict=True))
-    by_name = {path: (names.read(paths[path]) or [None])[0] for path in shapes}
+    by_name = {path: matrix for path in shapes for matrix, _ in names.as_kernel(paths[path])}
+    transposed = {path: matrix.transposed for path, matrix in matrices.items()}
 
     def fits(path: Path, matrix: object) -> bool:
         if not isinstance(matrix, Matrix):
@@ -106,7 +115,7 @@ def _earlier_axes(
         )
 
     # A square matrix fits either way round, so the plan that fits more weights is tried first.
-    plans: list[Mapping[Path, object]] = [matrices, by_name]
+    plans: list[Mapping[Path, object]] = [matrices, by_name, transposed]
     plans.sort(key=lambda plan: -sum(fits(path, plan.get(path)) for path in shapes))
     found: dict[Path, tuple[Shape, ...]] = {}
     for path, shape in shapes.items():
@@ -143,6 +152,11 @@ def _unrotated(moments: Moments, axes: tuple[Shape, ...]) -> Moments:
 
     a, b = moments["A"], moments["B"]
     return {"m": turned(like, a, b), "v": turned(moments["v"], abs(a) ** 2, abs(b) ** 2)}
+
+
+def _with_sides_exchanged(moments: Moments) -> Moments:
+    """SOAP's moments for the transposed matrix. m and v have the weight's axes, so they stay."""
+    return moments | {new: moments[old].conj() for new, old in zip("LRAB", "RLBA", strict=True)}
 
 
 def _with_second_moment(moments: Moments) -> Moments:

@@ -15,8 +15,9 @@ from sgdx.engine.updates import Updates
 from sgdx.links.foreign import Transformation, as_link
 from sgdx.links.fused import Fused, part_paths
 from sgdx.links.groups import Group, Partition
+from sgdx.rules.matrix import soap
 from sgdx.rules.plan import Matrix, Overrides, Treatment
-from sgdx.rules.plan.table import check_overrides, entries, vectors
+from sgdx.rules.plan.table import check_overrides, entries, transposed_as_named, vectors
 from sgdx.state.format import State
 
 
@@ -45,7 +46,12 @@ class Planned(Partition):
 
     def treatments(self, params: PyTree) -> list[Treatment | None]:
         """For each leaf; None for one that is not trained."""
-        return [entry and entry.treatment for _, entry in entries(params, dict(self.labels))]
+        found = [entry for _, entry in entries(params, dict(self.labels))]
+        if isinstance(link := self.links[0], Direction) and link.rule.function is soap:
+            # SOAP steps a matrix and its transpose alike, but keeps their bases in each other's
+            # places. With one order, a state made by names carries on under a traced plan.
+            found = transposed_as_named(params, found)
+        return [entry and entry.treatment for entry in found]
 
     def groups(self, tree: Any) -> Iterator[Group]:
         if not jax.tree.leaves(tree):

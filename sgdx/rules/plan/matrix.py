@@ -65,6 +65,11 @@ class Matrix:
         """How each part is read."""
         return Matrix(self.inputs, self.outputs)
 
+    @property
+    def transposed(self) -> "Matrix":
+        """With the inputs and the outputs exchanged, and no split."""
+        return Matrix(self.outputs, self.inputs)
+
     def part_shapes(self, shape: Shape) -> list[Shape]:
         """The shape of each part of a weight."""
         if not self.split:

@@ -18,7 +18,8 @@ _KERNELS = {"kernel", "weight", "w"}
 _TABLES = {"embedding", "embeddings", "embed", "emb", "table", "wte", "wpe"}
 _HEADS = {"head", "logits", "classifier", "unembed", "unembedding", "readout"}
 # These name a head only outside the blocks.
-_OUTER_HEADS = {"output", "score", "embed out", "logits dense", "output layer", "qa outputs"}
+_OUTER_HEADS = {"output", "score", "embed out", "logits dense", "output layer"}
+_OUTER_HEADS |= {"qa outputs", "seq relationship"}
 _BLOCKS = {"layer", "layers", "block", "blocks", "mlp", "ffn", "attention", "attn"}
 _STACKS = {"layers", "blocks", "scan", "scanned", "stacked"}
 _PROJECTIONS = {"query", "key", "value", "q", "k", "v"}
@@ -39,7 +40,7 @@ def _words(name: str) -> list[str]:
 
 def _label(path: Path) -> list[str]:
     """The words that name a leaf. A kernel is named by its layer."""
-    names = path[:-1] if path and path[-1] in _KERNELS else path
+    names = path[:-1] if path and path[-1] in (*_KERNELS, "weights") else path
     return next(filter(None, map(_words, reversed(names))), [])
 
 
@@ -48,7 +49,10 @@ def mentions(path: Path, *words: str) -> bool:
 
 
 def is_expert(path: Path) -> bool:
-    return mentions(path, "expert", "experts", "moe") and not mentions(path, "shared")
+    # MaxText keeps whole blocks, with their attention, under `moe_layers`.
+    names = [i for i, name in enumerate(path) if mentions((name,), "expert", "experts", "moe")]
+    is_attention = names and mentions(path[names[-1] + 1 :], "attention", "attn")
+    return bool(names) and not is_attention and not mentions(path, "shared")
 
 
 def _is_lora(path: Path) -> bool:
@@ -74,7 +78,8 @@ class Names:
             return jax.tree_util.keystr(keys, simple=True, separator="/")
 
         def apart(keys: jax.tree_util.KeyPath) -> Path:
-            return tuple(re.split(r"[./]", spell(keys))) if keys else ()
+            name = spell(keys).removesuffix("/value/data_array")  # Penzai's wrappers
+            return tuple(re.split(r"[./]", name)) if keys else ()
 
         boxes, leaves = find(_frameworks.is_box), jax.tree.leaves_with_path(params)
         self.spelt = [spell(keys) for keys, _ in leaves]
@@ -94,8 +99,11 @@ class Names:
         """None if the weight can be read in more than one way."""
         if self.is_vector(path):
             return "adamw", "vector"
-        if self.is_named_head(path) or path[:-1] == self.last_layer:
+        if self.is_named_head(path):
             return "adamw", "head"
+        if [path] == self.last_layers[-1:]:
+            # If others may be the head, an override for this one settles it.
+            return ("adamw", "head") if len(self.last_layers) == 1 else None
         if self.is_table(path):
             return "adamw", "embedding"
         readings = self.as_kernel(path)
@@ -149,14 +157,14 @@ class Names:
         return " ".join(label) in _OUTER_HEADS
 
     @functools.cached_property
-    def last_layer(self) -> Path | None:
-        """If no head is named, the last of the model's own numbered layers, such as fc2."""
+    def last_layers(self) -> list[Path]:
+        """If no head is named, the kernels of the model's own numbered layers that may be last."""
         # A whole layer may be masked, and not just its kernel.
         masked = [p if _KERNELS.intersection(p[-1:]) else (*p, "kernel") for p in self.masked]
         paths = [*self.shapes, *masked]
         dense = [p for p in paths if p in masked or len(self.shapes[p]) == 2]
         if any(map(self.is_named_head, dense)):
-            return None
+            return []
         root = 0
         while root < len(paths[0]) and len({path[: root + 1] for path in paths}) == 1:
             root += 1
@@ -168,12 +176,35 @@ class Names:
             if number and path[-1] in _KERNELS and not self.is_table(path):
                 numbers[path] = int(number[0])
         order = sorted(numbers, key=lambda path: (numbers[path], path))
-        if all(path in self.shapes and path[-2].startswith("Dense_") for path in order):
-            # Linen numbers layers as they are built, so in f(g(x)) the last layer comes first.
-            sides = {path: self.shapes[path] for path in order}
-            ends = [p for p in order if all(sides[p][1] != sides[q][0] for q in order if q != p)]
-            order = ends if len(ends) == 1 else order
-        return order[-1][:-1] if order else None
+        if not order or not all(path in self.shapes for path in order):
+            return order[-1:]
+        if (first := (*order[0][:-2], "linear", "w")) in dense:
+            order.insert(0, first)  # Haiku's first layer has no number.
+        is_automatic = all(re.fullmatch(r"Dense_\d+", path[-2]) for path in order)
+        return self.outermost(order) if is_automatic or order[0] == first else order[-1:]
+
+    def outermost(self, order: list[Path]) -> list[Path]:
+        """The layers that may run last, by their shapes.
+
+        Linen and Haiku number layers as they are built, so in f(g(x)) the last layer comes first.
+        """
+
+        def feeds(first: Path, second: Path) -> bool:
+            return self.shapes[first][1] == self.shapes[second][0]
+
+        # The layers from `start` on fit in reverse order.
+        start, last = len(order) - 1, order[-1]
+        while start and feeds(order[start], order[start - 1]):
+            start -= 1
+        if not any(feeds(order[start], path) for path in order if path != order[start]):
+            return [order[start]]
+        # Whichever is outermost, the last to be built runs first, on an earlier layer's output.
+        possible = [
+            order[i]
+            for i in range(start, len(order))
+            if i == 0 or any(feeds(path, last) for path in order[max(start - 1, 0) : i])
+        ]
+        return possible or order[start:]
 
     # Stacked layers.
 
@@ -203,6 +234,8 @@ class Names:
             gain = min(gains, key=len)
             if len(gain) == 2 and gain[0] > gain[1]:
                 return shared((1,), (0,)) or ()
+            if len(gain) == 2 and max(map(len, shapes)) > 2:
+                return shared((0,), (1,)) or ()
             return shared(tuple(range(len(gain) - 1))) or ()
         if len(paths) > 1 and all(len(self.shapes[x]) == 3 and _is_lora(x) for x in paths):
             return shared((0,), (1,))
@@ -279,7 +312,20 @@ class Names:
         sizes = [self.shapes[path][axis] for axis in self.own_axes(path)]
         has_one_channel = sizes[1 if path[-1:] == ("weight",) else -2] == 1
         is_projection = _PROJECTIONS.intersection(_label(path)) and "conv" not in _label(path)
-        return [("adamw", "depthwise")] if has_one_channel and not is_projection else []
+        if not has_one_channel or is_projection or self.is_first_convolution(path):
+            return []
+        return [("adamw", "depthwise")]
+
+    def is_first_convolution(self, path: Path) -> bool:
+        """Whether a kernel with one input channel reads grey images or sound.
+
+        The next layer then mixes channels over a window, where after a depthwise one it has none.
+        """
+        later = re.sub(r"\d+(?=\D*$)", lambda number: str(int(number[0]) + 1), "/".join(path))
+        own, other = self.shapes[path], self.shapes.get(tuple(later.split("/")), ())
+        if path[-1] != "kernel" or len(other) != len(own):
+            return False
+        return other[-2] == own[-1] > 1 and max(other[:-2]) > 1
 
     def by_bias(self, path: Path, axes: list[int]) -> list[Reading]:
         """A bias has the axes of the stack and of the outputs, so the others are the inputs."""

@@ -15,7 +15,8 @@ def read(uses: Uses, names: Names, path: Path) -> Reading | None:
     if sum(size > 1 for size in shape) < 2:
         return "adamw", "vector"
     if "table" in facts:
-        return "adamw", "embedding"
+        # Each token looks up its expert's bias, too.
+        return "adamw", "vector" if names.is_bias(path) or names.is_gain(path) else "embedding"
     if not uses.products and ("lost" in facts or "used" not in facts):
         return names.read(path)
     products = [x for x in uses.products if any(x.inputs) and any(x.outputs)]

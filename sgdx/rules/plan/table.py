@@ -4,7 +4,7 @@ import fnmatch
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from sgdx._trees import PyTree
+from sgdx._trees import Path, PyTree
 from sgdx.rules.plan import roles, tracing
 from sgdx.rules.plan.matrix import Matrix, Treatment
 from sgdx.rules.plan.names import Names
@@ -109,8 +109,24 @@ def entries(
 
     found = [(name, entry(index, name)) for index, name in enumerate(names.spelt)]
     if doubtful:
-        raise ValueError(_doubts(doubtful, was_traced=model is not None))
+        raise ValueError(_doubts(doubtful, names, was_traced=model is not None))
     return found
+
+
+def transposed_as_named(params: PyTree, found: list[Entry | None]) -> list[Entry | None]:
+    """The entries, but where tracing and names differ only by a transposition, as names have it."""
+    names = Names(params)
+
+    def one(path: Path, entry: Entry | None) -> Entry | None:
+        if not entry or entry.role == "override" or not isinstance(entry.treatment, Matrix):
+            return entry
+        named = (names.read(path) or [None])[0]
+        if entry.treatment.split or not isinstance(named, Matrix):
+            return entry
+        is_transposed = named.transposed.axes(entry.shape) == entry.treatment.axes(entry.shape)
+        return entry._replace(treatment=named.unsplit) if is_transposed else entry
+
+    return [*map(one, names.paths, found)]
 
 
 def vectors(params: PyTree, overrides: Overrides) -> list[bool]:
@@ -147,15 +163,35 @@ def _override(name: str, shape: Shape, treatment: Treatment) -> Entry:
     return Entry(shape, treatment, "override")
 
 
-def _doubts(shapes: Mapping[str, Shape], was_traced: bool) -> str:
-    listed = "".join(f"\n  {name!r} of shape {shape}" for name, shape in shapes.items())
-    evidence = "neither its use nor its name" if was_traced else "nothing beside it"
-    tracing = (
-        "Pass plan=sgdx.plan(params, model=lambda p: loss(p, batch)) to read them by tracing. "
-    )
-    return (
-        f"for each of these weights, {evidence} tells which axes are inputs, outputs or a stack:"
-        f"{listed}\n{'' if was_traced else tracing}To set one by hand, use the override "
-        f"{{{next(iter(shapes))!r}: sgdx.Matrix(inputs=..., outputs=...)}}, where any other axis "
-        'is a stack, or "adamw" in place of the Matrix.'
-    )
+def _doubts(shapes: Mapping[str, Shape], names: Names, was_traced: bool) -> str:
+    spelt = dict(zip(names.paths, names.spelt, strict=True))
+    heads = [spelt[path] for path in names.last_layers if path in spelt]
+    heads = heads if heads and heads[-1] in shapes else []
+    lines = []
+    if others := [name for name in shapes if name not in heads]:
+        evidence = "neither its use nor its name" if was_traced else "nothing beside it"
+        lines += [
+            f"for each of these weights, {evidence} tells which axes are inputs, outputs or a "
+            "stack:",
+            *(f"  {name!r} of shape {shapes[name]}" for name in others),
+        ]
+    if heads:
+        lines += [
+            "any of these layers may be the head, since their shapes fit in more than one order:",
+            *(f"  {spelt[path]!r} of shape {names.shapes[path]}" for path in names.last_layers),
+        ]
+    if not was_traced:
+        lines.append(
+            "Pass plan=sgdx.plan(params, model=lambda p: loss(p, batch)) to read them by tracing."
+        )
+    if others:
+        lines.append(
+            f"To set one by hand, use the override {{{others[0]!r}: sgdx.Matrix(inputs=..., "
+            'outputs=...)}, where any other axis is a stack, or "adamw" in place of the Matrix.'
+        )
+    if heads:
+        lines.append(
+            f'If {heads[-1]!r} is the head, pass plan={{{heads[-1]!r}: "adamw"}}. '
+            'Otherwise map it to sgdx.Matrix(), and the head to "adamw".'
+        )
+    return "\n".join(lines)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Literal, Var
 
 from sgdx import _jaxprs
 from sgdx._trees import PyTree, TreeDef, is_trainable
@@ -55,17 +55,24 @@ class _Value(NamedTuple):
         layers: the weights whose products reach it with no other matrix between.
         parts: the cuts of those products that it was computed from.
         kinds: "weights" if it depends on any, "activation" if on a layer's output for the data,
-            "attended" if on a product of two activations since the last layer, and "one-hot".
+            "attended" if on a product of two activations since the last layer, "shifted" if it is a
+            weight plus a constant array, and "one-hot".
+        refs: for a mutable array, the variables that may have created it.
     """
 
     views: frozenset[View] = frozenset()
     layers: frozenset[int] = frozenset()
     parts: frozenset[tuple[int, Cut]] = frozenset()
     kinds: frozenset[str] = frozenset()
+    refs: frozenset[Var] = frozenset()
 
     @property
     def weights(self) -> list[View]:
         return [view for view in self.views if not view.is_product]
+
+    @property
+    def products(self) -> list[View]:
+        return [view for view in self.views if view.is_product]
 
     def having(self, views: Iterable[View | None]) -> "_Value":
         return self._replace(views=frozenset(view for view in views if view))
@@ -78,8 +85,60 @@ def _merged(values: Sequence[_Value]) -> _Value:
     return _Value(*(frozenset().union(*field) for field in zip(*values, strict=True)))
 
 
+def _without_modified_data(left: _Value, right: _Value) -> list[_Value]:
+    """A product's operands, less the weights that only scale or shift its data.
+
+    After a norm on the model's input, for one, the data holds a gain but is not a layer's factor.
+    """
+
+    def likeness_to_a_kernel(x: _Value, may_be_data: bool) -> int:
+        if "shifted" not in x.kinds:
+            return max((2 * v.is_matrix + (not v.has_data_axes) for v in x.weights), default=0)
+        # Either a change to a frozen kernel, or an offset to the data, such as learned positions.
+        return 2 * any(v.is_matrix and not v.has_data_axes and not may_be_data for v in x.weights)
+
+    scores = (
+        likeness_to_a_kernel(left, may_be_data="activation" not in right.kinds),
+        likeness_to_a_kernel(right, may_be_data=False),
+    )
+    pairs = zip((left, right), scores, strict=True)
+    return [x if score == max(scores) > 0 else x.having(x.products) for x, score in pairs]
+
+
+class _Dot(NamedTuple):
+    """The dimensions of each operand of a product, and the shape of its result."""
+
+    summed: Sequence[Shape]
+    batch: Sequence[Shape]
+    free: Sequence[Shape]
+    shape: Shape
+
+    @classmethod
+    def of(cls, eqn: JaxprEqn) -> "_Dot":
+        ragged = eqn.params.get("ragged_dot_dimension_numbers")
+        summed, batch = ragged.dot_dimension_numbers if ragged else eqn.params["dimension_numbers"]
+        groups = (), ragged.rhs_group_dimensions if ragged else ()
+        free = [
+            tuple(
+                d for d in range(len(_shape(var))) if d not in (*summed[i], *batch[i], *groups[i])
+            )
+            for i, var in enumerate(eqn.invars[:2])
+        ]
+        return cls(summed, batch, free, _shape(eqn.outvars[0]))
+
+    def outputs(self, i: int, views: Iterable[View]) -> list[View]:
+        """Where the axes of these views of operand `i` lie in the result."""
+        dims = [*self.batch[i], *(d if j == i else None for j in (0, 1) for d in self.free[j])]
+        if len(dims) != len(self.shape):
+            return []
+        return [view.picked(dims, self.shape)._replace(is_product=True) for view in views]
+
+
 _ACTIVATION = frozenset({"weights", "activation"})
-_OPAQUE = {"pallas_call", "ffi_call", "pure_callback", "custom_partitioning"}
+# The calls are here for those whose body cannot be found.
+_OPAQUE = {"pallas_call", "ffi_call", "pure_callback", "custom_partitioning", *_jaxprs.CALLS}
+# Other operations that compute a body, and the parameter that holds it.
+_BODIES = {"shard_map": "jaxpr", "custom_vmap_call": "call"}
 _RESIZING = {"concatenate", "pad", "dynamic_slice", "all_gather"}
 
 
@@ -116,6 +175,8 @@ def _fitted(value: _Value, var: Any) -> _Value:
 class _Walk:
     def __init__(self) -> None:
         self.uses: dict[int, Uses] = defaultdict(Uses)
+        # All that has been written to each mutable array. JAX's coming `scan` keeps its carry so.
+        self.contents: dict[Var, _Value] = {}
 
     def note(self, fact: str, weights: Iterable[int | View]) -> None:
         for weight in weights:
@@ -137,6 +198,14 @@ class _Walk:
         name, params = _jaxprs.name(eqn), _jaxprs.params(eqn)
         if (results := self.nested(eqn, xs)) is not None:
             return [*map(_fitted, results, eqn.outvars)]
+        if name == "new_ref":
+            self.contents[eqn.outvars[0]] = xs[0]
+            return [_Value(refs=frozenset(eqn.outvars))]
+        if name in ("get", "swap", "freeze") and xs[0].refs:
+            held = _merged([self.contents[ref] for ref in xs[0].refs])
+            if name == "swap":
+                self.contents.update(dict.fromkeys(xs[0].refs, _merged([held, xs[1]])))
+            return [_fitted(held, eqn.outvars[0])]
         self.note("used", _merged(xs).weights)
         if name in ("dot_general", "ragged_dot_general"):
             return [self.dot(eqn, *xs[:2])]
@@ -160,10 +229,13 @@ class _Walk:
         if name in ("add", "sub", "concatenate", "stack"):
             self.note_joins(xs)
         result = _merged(xs)
+        arrays = [x for x, var in zip(xs, eqn.invars, strict=True) if _shape(var)]
         if name == "eq":
             result = result._replace(kinds=result.kinds | {"one-hot"})
-        elif len(xs) > 1:
+        elif len(arrays) > 1:
             result = result.without("one-hot")
+        if name in ("add", "sub") and any("weights" not in x.kinds for x in arrays):
+            result = result._replace(kinds=result.kinds | {"shifted"})
         return [result.having(self.moved(eqn, xs, _shape(var))) for var in eqn.outvars]
 
     def nested(self, eqn: JaxprEqn, xs: list[_Value]) -> list[_Value] | None:
@@ -171,7 +243,7 @@ class _Walk:
         name, params = _jaxprs.name(eqn), _jaxprs.params(eqn)
         if name == "optimization_barrier":
             return xs
-        if body := params["jaxpr"] if name == "shard_map" else _jaxprs.body(eqn):
+        if body := params[_BODIES[name]] if name in _BODIES else _jaxprs.body(eqn):
             return self.run(body, xs)
         if name == "cond":
             branches = [self.run(branch, xs[1:]) for branch in params["branches"]]
@@ -222,15 +294,15 @@ class _Walk:
         )
         if name in _OPAQUE or not (is_elementwise or name in _RESIZING or name == "slice"):
             self.note("lost", operands.weights)
+            is_layer = name in _OPAQUE and any(view.is_matrix for view in operands.weights)
+            self.note("followed", operands.layers if is_layer else ())
             return []
         if "activation" in operands.kinds and name != "dynamic_slice":
             # A gain or a bias ends here: the result is no longer a weight.
             self.note("added", operands.weights if name == "add" else ())
             views = [view for view in views if view.is_product]
-        elif name in ("add", "concatenate") and any(
-            "weights" not in x.kinds and _shape(var) for x, var in zip(xs, eqn.invars, strict=True)
-        ):
-            # Likewise if it is added to the data itself.
+        elif name == "concatenate" and any("weights" not in x.kinds for x in xs):
+            # Likewise if it is joined to the data itself, as a soft prompt is.
             views = []
         return [view.resized(shape) for view in views if len(view.dims) == len(shape)]
 
@@ -258,66 +330,73 @@ class _Walk:
         old = dict(zip(numbers.offset_dims, kept, strict=True))
         views = [view.picked(map(old.get, range(len(shape))), shape) for view in x.weights]
         # Whole matrices may be picked from a stack, as experts are.
-        tables = [view for view in views if len(view.axes(range(len(shape)))) < 2]
+        tables = [view for view in views if not view.is_matrix]
         self.note("table", tables)
         result = _merged([x, indices._replace(kinds=frozenset())]).having(set(views) - set(tables))
         return result._replace(kinds=result.kinds | _ACTIVATION) if tables else result
 
     def convolution(self, eqn: JaxprEqn, x: _Value, kernel: _Value) -> _Value:
-        outputs, channels, *window = eqn.params["dimension_numbers"].rhs_spec
+        numbers, shape = eqn.params["dimension_numbers"], _shape(eqn.outvars[0])
+        outputs, channels, *window = numbers.rhs_spec
         has_one_channel = _shape(eqn.invars[1])[channels] == 1
         is_depthwise = eqn.params["feature_group_count"] > 1 and has_one_channel
         for view in kernel.weights:
             sides = (view.axes([channels, *window]),), (view.axes([outputs]),)
             kind = "depthwise" if is_depthwise else "convolution"
             self.uses[view.weight].products.append(Product(*sides, kind))
-        return self.layer_output(x, kernel, [])
+        if not kernel.weights and "activation" in kernel.kinds:
+            # As in StyleGAN, any weight that has scaled an activation so far may be this kernel.
+            self.note("lost", [*self.uses])
+        # A convolution is never split.
+        self.note("whole", kernel.weights)
+        dims = [outputs if dim == numbers.out_spec[1] else None for dim in range(len(shape))]
+        views = [view.picked(dims, shape)._replace(is_product=True) for view in kernel.weights]
+        return self.layer_output(x, kernel, views)
 
-    def dot(self, eqn: JaxprEqn, *xs: _Value) -> _Value:
-        ragged = eqn.params.get("ragged_dot_dimension_numbers")
-        summed, batch = ragged.dot_dimension_numbers if ragged else eqn.params["dimension_numbers"]
-        shapes, shape = [*map(_shape, eqn.invars[:2])], _shape(eqn.outvars[0])
-        groups = (), ragged.rhs_group_dimensions if ragged else ()
-        free = [
-            [dim for dim in range(len(shapes[i])) if dim not in (*summed[i], *batch[i], *groups[i])]
-            for i in (0, 1)
-        ]
-        if not summed[0]:
+    def dot(self, eqn: JaxprEqn, *operands: _Value) -> _Value:
+        dot, xs = _Dot.of(eqn), _without_modified_data(*operands)
+        if not dot.summed[0]:
             return _merged(xs).having(()).without("one-hot")
-        self.note("whole", [view for x in xs for view in x.views if view.is_product])
-        is_factored, outputs = all(x.weights for x in xs), []
+        self.note("whole", [view for x in xs for view in x.products])
         for i, x in enumerate(xs):
-            other = xs[1 - i]
             for view in x.weights:
-                sides = [
-                    tuple(filter(None, (view.axes([d]) for d in s[i]))) for s in (summed, free)
-                ]
-                # In x @ (a @ b), the inputs of a are those that are not summed here.
-                inputs, results = sides[::-1] if is_factored and i == 0 else sides
-                self.uses[view.weight].products.append(Product(inputs, results, "dense"))
-                self.note("table", [view] if "one-hot" in other.kinds else ())
-                self.note("attention", [view] if "attended" in other.kinds else ())
-                for earlier in other.views:
-                    if earlier.is_product and view.axes(batch[i]):
-                        self.uses[earlier.weight].batched.update(earlier.axes(batch[1 - i]))
-                own = [d if j == i else None for j in (0, 1) for d in free[j]]
-                if len(dims := [*batch[i], *own]) == len(shape):
-                    outputs.append(view.picked(dims, shape)._replace(is_product=True))
-        if is_factored:
-            layers = frozenset(view.weight for x in xs for view in x.weights)
-            return _Value(layers=layers | _merged(xs).layers, kinds=frozenset({"weights"}))
+                self.note_product(dot, i, view, xs[1 - i])
+        both = _merged(xs)
+        if all(x.weights for x in xs):
+            layers = both.layers | {view.weight for view in both.weights}
+            return _Value(layers=layers, kinds=frozenset({"weights"}))
+        for i in 1, 0:
+            if xs[i].weights:
+                return self.layer_output(xs[1 - i], xs[i], dot.outputs(i, xs[i].weights))
         for i in 1, 0:
             # A frozen matrix is a layer too, but the labels in a loss are not.
-            is_frozen = not xs[i].kinds & {"activation", "one-hot"} and free[i]
-            if xs[i].weights or (is_frozen and not xs[1 - i].weights):
-                return self.layer_output(xs[1 - i], xs[i], outputs)
-        both = _merged(xs)
+            if not xs[i].kinds & {"activation", "one-hot"} and dot.free[i]:
+                views = xs[1 - i].products
+                if views and not any(view.axes(dot.summed[1 - i]) for view in views):
+                    # Nor is one that mixes positions, as resizing or a graph's adjacency does.
+                    return xs[1 - i].having(dot.outputs(1 - i, views))
+                return self.layer_output(xs[1 - i], xs[i], [])
         if not all("activation" in x.kinds for x in xs):
             return _Value(layers=both.layers, kinds=both.kinds - {"one-hot"})
         self.note("attention", both.layers)
         return _Value(layers=both.layers, kinds=_ACTIVATION | {"attended"})
 
+    def note_product(self, dot: _Dot, i: int, view: View, other: _Value) -> None:
+        """Notes that a weight is operand `i` of a product with `other`."""
+        sides = [
+            tuple(filter(None, (view.axes([d]) for d in s[i]))) for s in (dot.summed, dot.free)
+        ]
+        # In x @ (a @ b), the inputs of a are those that are not summed here.
+        inputs, outputs = sides[::-1] if other.weights and i == 0 else sides
+        self.uses[view.weight].products.append(Product(inputs, outputs, "dense"))
+        self.note("table", [view] if "one-hot" in other.kinds else ())
+        self.note("attention", [view] if "attended" in other.kinds else ())
+        for earlier in other.products if view.axes(dot.batch[i]) else ():
+            self.uses[earlier.weight].batched.update(earlier.axes(dot.batch[1 - i]))
+
     def layer_output(self, x: _Value, matrix: _Value, views: list[View]) -> _Value:
         self.note("followed", x.layers)
-        layers = matrix.layers | {view.weight for view in matrix.weights}
-        return _Value(frozenset(views), layers, kinds=_ACTIVATION)
+        # A loss that holds derivatives uses the head again, transposed, and other layers after it.
+        used = {view.weight: self.uses[view.weight].products for view in matrix.weights}
+        forward = {weight for weight, own in used.items() if own[-1].inputs != own[0].outputs}
+        return _Value(frozenset(views), matrix.layers | forward, kinds=_ACTIVATION)

@@ -35,6 +35,14 @@ class View(NamedTuple):
         found = {run.axis for dim in dims for run in self.dims[dim] if run.axis is not None}
         return tuple(sorted(found))
 
+    @property
+    def is_matrix(self) -> bool:
+        return len(self.axes(range(len(self.dims)))) > 1
+
+    @property
+    def has_data_axes(self) -> bool:
+        return any(run.axis is None for dim in self.dims for run in dim)
+
     def picked(self, dims: Iterable[int | None], shape: Shape) -> "View":
         """For an array of `shape` that has these old dimensions. None stands for a new one."""
         pairs = zip(dims, shape, strict=True)
