@@ -1,4 +1,4 @@
-"""Architectures with the weights' names and layouts of their own libraries.
+"""Small architectures that need only Flax or Equinox, named and laid out as the published ones.
 
 Each function gives the weights' shapes, a function of the weights, and the right plan. That has
 (count, inputs, outputs) for each matrix, with a tuple of outputs if it is split.

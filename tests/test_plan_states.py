@@ -102,6 +102,12 @@ def test_soaps_state_carries_on_exactly_when_matrices_are_transposed():
         chex.assert_trees_all_close(found, old.step(w, saved[old], w)[1], atol=1e-5)
 
 
+def test_a_transposition_that_soaps_state_cannot_show_is_refused():
+    w = {"a": normal((3, 3))}
+    with pytest.raises(ValueError, match="transposes the square matrices at 'a'"):
+        sgdx.convert_state(sgdx.soap(0.01).init(w), sgdx.soap(0.01, plan={"a": Matrix(1, 0)}), w)
+
+
 def test_a_traced_plan_does_not_exchange_the_bases_of_a_square_matrix():
     w = {"up.weight": normal((3, 3)), "head.weight": normal((2, 3))}
     traced = sgdx.plan(

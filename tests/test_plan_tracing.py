@@ -69,6 +69,14 @@ def test_grouped_queries_are_split_unequally_but_rotary_halves_are_not():
     assert traced(lambda w: models.rotary(X @ w), w=(8, 8)) == {"w": (1, 8, 8)}
 
 
+def test_a_kernel_is_split_if_only_some_of_its_parts_are_joined_again():
+    def gated(w):
+        q, k, gate = jnp.split(X @ w, [4, 8], -1)
+        return jnp.concatenate([q, k], -1) * gate
+
+    assert traced(gated, w=(8, 16)) == {"w": (1, 8, (4, 4, 8))}
+
+
 def test_experts_that_see_every_token_need_a_name_or_a_later_product():
     def batched(up, down):
         return jnp.einsum("tef,efd->ted", jnp.einsum("td,edf->tef", X, up), down).sum(1)

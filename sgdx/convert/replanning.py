@@ -114,6 +114,20 @@ def _earlier_axes(
             for name, own in rule.shapes.items()
         )
 
+    # Only a matrix that is not square shows whether the state has this plan's transpositions.
+    turned = [
+        path
+        for path, named in by_name.items()
+        if isinstance(named, Matrix) and path in matrices and not matrices[path].split
+        if rule.function is soap and named.axes(shapes[path]) == transposed[path].axes(shapes[path])
+    ]
+    if turned and all(fits(path, by_name[path]) and fits(path, matrices[path]) for path in turned):
+        raise ValueError(
+            f"the plan transposes the square matrices at {', '.join(map(_trees.name, turned))}, "
+            "and SOAP's state cannot show whether it was saved that way. SOAP steps a matrix and "
+            "its transpose alike, so convert the state without that override, and step with the "
+            "override only if the state was saved with it"
+        )
     # A square matrix fits either way round, so the plan that fits more weights is tried first.
     plans: list[Mapping[Path, object]] = [matrices, by_name, transposed]
     plans.sort(key=lambda plan: -sum(fits(path, plan.get(path)) for path in shapes))

@@ -19,7 +19,7 @@ _TABLES = {"embedding", "embeddings", "embed", "emb", "table", "wte", "wpe"}
 _HEADS = {"head", "logits", "classifier", "unembed", "unembedding", "readout"}
 # These name a head only outside the blocks.
 _OUTER_HEADS = {"output", "score", "embed out", "logits dense", "output layer"}
-_OUTER_HEADS |= {"qa outputs", "seq relationship"}
+_OUTER_HEADS |= {"qa outputs", "seq relationship", "text projection", "visual projection"}
 _BLOCKS = {"layer", "layers", "block", "blocks", "mlp", "ffn", "attention", "attn"}
 _STACKS = {"layers", "blocks", "scan", "scanned", "stacked"}
 _PROJECTIONS = {"query", "key", "value", "q", "k", "v"}

@@ -38,7 +38,7 @@ class Uses:
             "added"      it is added to activations
             "followed"   another matrix comes after it
             "attention"  its output enters attention, or its input comes from there
-            "whole"      its output is used uncut, or the parts are added or joined again
+            "whole"      its output is used uncut, or parts are added, or all are joined again
     """
 
     products: list[Product] = dataclasses.field(default_factory=list)
@@ -227,7 +227,7 @@ class _Walk:
             rows = [self.sliced(xs[0], {axis: (i, i + 1)}, one) for i in range(len(eqn.outvars))]
             return [x.having(view.reshaped(shape) for view in x.views) for x in rows]
         if name in ("add", "sub", "concatenate", "stack"):
-            self.note_joins(xs)
+            self.note_joins(xs, is_sum=name in ("add", "sub"))
         result = _merged(xs)
         arrays = [x for x, var in zip(xs, eqn.invars, strict=True) if _shape(var)]
         if name == "eq":
@@ -317,11 +317,13 @@ class _Walk:
                 views.append(view.resized(shape))
         return x.having(views)._replace(parts=frozenset(parts))
 
-    def note_joins(self, xs: list[_Value]) -> None:
+    def note_joins(self, xs: list[_Value], is_sum: bool) -> None:
         """Parts that meet again, as the halves of a rotary embedding do, are not fused layers."""
         for weight in {weight for x in xs for weight, _ in x.parts}:
-            each = {frozenset(part for part in x.parts if part[0] == weight) for x in xs}
-            self.note("whole", [weight] if len(each - {frozenset()}) > 1 else ())
+            each = {frozenset(c for own, c in x.parts if own == weight) for x in xs} - {frozenset()}
+            # Some may be put side by side for one operation, while others go their own way.
+            are_all_joined = self.uses[weight].cuts <= frozenset().union(*each)
+            self.note("whole", [weight] if len(each) > 1 and (is_sum or are_all_joined) else ())
 
     def gather(self, eqn: JaxprEqn, x: _Value, indices: _Value) -> _Value:
         numbers, shape = eqn.params["dimension_numbers"], _shape(eqn.outvars[0])
