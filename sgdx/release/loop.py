@@ -7,8 +7,10 @@ import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental.layout import Layout, with_layout_constraint
 from jax.extend.core import jaxpr_as_fun
 
 from sgdx import _jaxprs
@@ -179,6 +181,13 @@ def _combined(value: Value, by_layer: Array, known: Mapping[Value, Any]) -> Arra
     return call.work.combined(shared, by_layer, old and known[old])
 
 
+def _row_major(buffer: Array) -> Array:
+    """XLA for GPUs may otherwise transpose a whole stack, to suit what one layer does with it."""
+    if jax.default_backend() != "gpu" or buffer.ndim < 2:
+        return buffer
+    return with_layout_constraint(buffer, Layout(tuple(range(buffer.ndim))))
+
+
 class _Layer:
     """The arrays of one turn of a loop."""
 
@@ -225,7 +234,7 @@ class _Layer:
                 self.buffers[home] = lax.dynamic_update_slice_in_dim(
                     self.buffers[home], new, start, axis, allow_negative_indices=False
                 )
-        return [*self.buffers.values()]
+        return [*map(_row_major, self.buffers.values())]
 
     def _buffer(self, value: Value, axis: int) -> Array | None:
         """The carried array that holds this slice. Along another axis, it has been written over."""
