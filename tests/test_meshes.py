@@ -106,6 +106,18 @@ def test_the_parts_of_a_kernel_are_sharded_like_it(kind):
     assert_placed(jax.jit(SPLIT.init)(w), placed)
 
 
+def test_each_weight_keeps_its_own_rate_and_decay_beside_a_split_kernel():
+    w = {"a": normal((4, 4)), "b": normal((4, 4), 1), "c": normal((4, 4), 2), "d": jnp.ones(2)}
+    plan = {"a": sgdx.Matrix(split=(2, 2)), "[bc]": sgdx.Matrix()}
+    rates = {"a": 1.0, "b": 2.0, "c": 3.0, "d": 4.0}
+    opt = sgdx.muon(0.1, plan=plan, multipliers=rates, mask={k: k != "b" for k in w})
+    found = jax.jit(opt.step)(jax.tree.map(jnp.zeros_like, w), opt.init(w), w)[1]
+    for name, kept in {"a": 0.99, "b": 1, "c": 0.97, "d": 0.96}.items():
+        np.testing.assert_allclose(found[name], kept * w[name], rtol=1e-5)
+    with pytest.raises(ValueError, match="one value for the whole of the fused kernel at 'a'"):
+        sgdx.muon(0.1, plan=plan, multipliers=rates | {"a": (1.0, 2.0)}).init(w)
+
+
 @pytest.mark.usefixtures("as_on_a_gpu")
 @pytest.mark.parametrize(("stack", "kind"), [((12,), AUTO), ((12,), EXPLICIT), ((6, 4), AUTO)])
 def test_accelerators_take_a_stack_in_rounds(stack, kind, monkeypatch):

@@ -104,6 +104,7 @@ def measure(opt: Any, params: Any) -> Cost:
     step = jax.jit(steps[0], donate_argnums=(1, 2), out_shardings=shardings, keep_unused=True)
     mesh = jax.tree.leaves(params)[0].sharding.mesh
     start = time.process_time()
+    program: Any
     if mesh.devices.flat[0].platform == "cpu":
         program = step.lower(params, state, params).compile()
     else:

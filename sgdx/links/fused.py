@@ -1,6 +1,6 @@
 """`Fused`: shows a matrix optimizer the parts of each fused kernel as weights of their own."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -101,11 +101,18 @@ class Fused(Link):
     def _link_for(self, params: PyTree) -> Direction:
         """A user's function is given the weights whole. Its value for a kernel covers the parts."""
 
-        def resolved(setting: PyTree | Callable[[PyTree], PyTree]) -> PyTree:
-            return setting(params) if _trees.is_function(setting) else setting
+        def resolved(name: str) -> PyTree:
+            setting = getattr(self.link, name)
+            setting = setting(params) if _trees.is_function(setting) else setting
+            for path in _trees.by_path(setting):
+                if path and path[:-1] in self.matrices:
+                    raise ValueError(
+                        f"{name} must have one value for the whole of the fused kernel at "
+                        f"{_trees.name(path[:-1])}, not one for each part"
+                    )
+            return setting
 
-        link = self.link
-        return link.changed(mask=resolved(link.mask), multipliers=resolved(link.multipliers))
+        return self.link.changed(mask=resolved("mask"), multipliers=resolved("multipliers"))
 
 
 def part_paths(path: Path, matrix: Matrix) -> list[Path]:
