@@ -96,6 +96,22 @@ def test_init_shards_the_state_on_h100s():
 
 
 @needs_h100_extra
+@pytest.mark.parametrize("library", [sgdx, optax])
+def test_a_step_that_may_be_skipped_stays_sharded_on_h100s(library):
+    w = meshes.weights(meshes.Decoder(1, 256, 256, 256), h100.mesh_of(fsdp=8))["q"]
+    opt = sgdx.apply_if_finite(library.adam(1e-3), 3)
+    state = jax.tree.map(
+        lambda x, sharding: x.update(sharding=sharding),
+        jax.eval_shape(opt.init, w),
+        sgdx.state_shardings(opt, w),
+    )
+    step = h100.compile_for_h100(jax.jit(opt.step, donate_argnums=(1, 2)), w, state, w)
+    for found, x in zip(*map(jax.tree.leaves, (step.output_shardings, (state, w))), strict=True):
+        assert found.is_equivalent_to(x.sharding, x.ndim)
+    assert "all-gather" not in step.as_text()
+
+
+@needs_h100_extra
 def test_muon_holds_and_sends_little_on_h100s():
     # Nine layers, which eight devices do not divide.
     w = meshes.weights(meshes.LLAMA_3_8B._replace(layers=9), h100.mesh_of(fsdp=4, tensor=2))

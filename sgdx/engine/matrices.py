@@ -15,6 +15,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from sgdx import _trees
+from sgdx._propagation import is_shared, sharded_by_uses, sharded_like, unaffected_by_uses
 from sgdx._trees import PyTree, promoted
 from sgdx.engine import deferral, passes
 from sgdx.engine.passes import Bound, Leaf, Stored, call_compiled
@@ -26,7 +27,6 @@ from sgdx.rules.orthogonal import Orthogonalizing
 from sgdx.rules.plan import Matrix
 from sgdx.rules.rule import Shape
 from sgdx.state.layout import Layout
-from sgdx.state.propagation import is_shared, sharded_by_uses, sharded_like, unaffected_by_uses
 from sgdx.state.rounding import Noise, Seeds
 from sgdx.state.shardings import spread
 

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from sgdx._propagation import lying_like
+
 T = TypeVar("T")
 # From one leaf's `(*scalars, *arrays, index)` to its outputs, which are taken in flattened order.
 FlatFunction: TypeAlias = Callable[..., Sequence[Array] | Mapping[str, Array]]
@@ -86,7 +88,8 @@ def through_xla(spec: PassSpec, functions: Sequence[FlatFunction], *operands: Ar
     if not spec.is_conditional:
         return run()
     # Without the barrier, XLA would turn a conditional of cheap operations into a select.
-    return lax.cond(when, lambda: lax.optimization_barrier(run()), skip)
+    results = lax.cond(when, lambda: lax.optimization_barrier(run()), skip)
+    return [*map(lying_like, skip(), results)] if spec.writes else results
 
 
 @jax.jit

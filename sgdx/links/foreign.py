@@ -13,6 +13,7 @@ from jax import Array
 from sgdx import _checks, _trees
 from sgdx._optax import contrib, is_dropped
 from sgdx._optax import optax as lenient
+from sgdx._propagation import lying_like
 from sgdx._trees import PyTree
 from sgdx.engine.dependence import Effect, TracedUpdate
 from sgdx.engine.evaluation import Evaluation, Iterate
@@ -197,4 +198,5 @@ def _if(
         return updates, jax.tree.map(lambda x, y: jnp.asarray(x, jnp.result_type(y)), new, state)
 
     zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(run)[0])
-    return jax.lax.cond(condition, run, lambda: (zeros, state))
+    updates, new = jax.lax.cond(condition, run, lambda: (zeros, state))
+    return updates, jax.tree.map(lying_like, state, new)

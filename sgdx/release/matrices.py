@@ -6,6 +6,7 @@ from typing import Any
 
 from jax import Array
 
+from sgdx._propagation import is_shared
 from sgdx.engine import matrices
 from sgdx.engine.matrices import Job, Operands
 from sgdx.engine.passes import Leaf
@@ -57,7 +58,9 @@ class _Matrices(Work):
     def axes(self, call: Call, axis: int, length: int) -> Mapping[str, int] | None:
         shape = call.inputs["x"].shape
         stack = self.job.layout.matrix(self.leaves[call.position].path, shape).axes(shape)[0]
-        if axis not in stack:
+        # On a mesh, moments with shapes of their own are divided among the devices by layer.
+        is_spread = self.job.layout.rule.shapes and is_shared(call.inputs["x"].sharding.mesh)
+        if axis not in stack or is_spread:
             return None
         return {k: stack.index(axis) if k.startswith(_OWN) else axis for k in call.inputs}
 

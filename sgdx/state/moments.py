@@ -11,12 +11,12 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from sgdx import _trees
+from sgdx._propagation import sharded_like, unaffected_by_uses
 from sgdx._trees import Path, promoted
 from sgdx.kernel.portable import flat_index
 from sgdx.rules.rule import Kind, Rule
 from sgdx.state import paired_codes, scaled_codes, storage
 from sgdx.state.format import zeros_like
-from sgdx.state.propagation import sharded_like, unaffected_by_uses
 from sgdx.state.rounding import Noise, salts
 from sgdx.state.storage import CODES, SCALES
 

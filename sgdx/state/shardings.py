@@ -12,10 +12,10 @@ import numpy as np
 import optax
 from jax import Array, NamedSharding, P
 
+from sgdx._propagation import is_shared
 from sgdx._trees import PyTree
 from sgdx.rules.rule import Shape
 from sgdx.state.format import State, records, zeros_like
-from sgdx.state.propagation import is_shared
 
 _KeyPath: TypeAlias = tuple[Hashable, ...]
 

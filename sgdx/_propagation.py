@@ -38,11 +38,19 @@ def sharded_like(old: Array, new: Array) -> Array:
     sharding = jax.typeof(old).sharding
     if sharding.mesh.explicit_axes:
         new = jax.sharding.reshard(new, sharding)
-    if not _is_automatic(old):
+    return lying_like(old, sharded_by_uses(new)) if _is_automatic(old) else new
+
+
+def lying_like(old: Array, new: Array) -> Array:
+    """`new`, to which `old`'s sharding spreads on an automatic mesh. They have one shape.
+
+    The results of a conditional need this. Without it, XLA for GPUs replicates them.
+    """
+    if not isinstance(old, jax.core.Tracer) or not _is_automatic(old) or not old.ndim:
         return new
-    # A select passes `old`'s sharding on. The barrier keeps XLA from folding it away first.
-    never = lax.optimization_barrier(np.False_)
-    return lax.select(never, old.astype(new.dtype), sharded_by_uses(new))
+    # A select passes the sharding on. XLA can fold it away only once shardings have spread.
+    never = _barrier_p.bind(np.False_, direction=_FORWARD)
+    return lax.select(never, old.astype(new.dtype), new)
 
 
 def _is_automatic(x: Array) -> bool:
