@@ -252,7 +252,7 @@ class Updates:
         told by their separate counts of steps.
         """
         for leaf in self.moving:
-            axes = _varying_axes(leaf.x) & _varying_axes(leaf.given) - _varying_axes(self.seeds.key)
+            axes = varying_axes(leaf.x) & varying_axes(leaf.given) - varying_axes(self.seeds.key)
             if axes:
                 raise ValueError(
                     f"{work} needs all of {_trees.name(leaf.path)}, but shard_map has split it "
@@ -285,7 +285,7 @@ def masked(tree: PyTree, kept: PyTree) -> PyTree:
     return jax.tree.map(lambda keep, branch: branch if keep else optax.MaskedNode(), kept, tree)
 
 
-def _varying_axes(x: object) -> frozenset[str]:
+def varying_axes(x: object) -> frozenset[str]:
     """The axes of a `shard_map` along which devices may hold different values."""
     kind: Any = jax.typeof(x)
     return kind.manual_axis_type.varying if hasattr(kind, "manual_axis_type") else kind.vma

@@ -40,11 +40,15 @@ class Loop:
     def length(self) -> int:
         return self.scan.eqn.params["length"]
 
+    def derives(self, value: Value, axis: int, known: Mapping[Value, Any]) -> bool:
+        """Whether a slice of this value follows from slices of the weights and the state."""
+        return slicing.derives(value, axis, self.length, self.program.stored, known)
+
     def run(self, known: Mapping[Value, Any]) -> dict[Value, Array]:
         """The scan's results, the written arrays, and the reductions over the layers."""
         scan, params, parts = self.scan, self.scan.eqn.params, Parts.of(self.scan)
         # Slicing a weight before it is cast or transposed saves a copy of the whole stack.
-        picked = [x for x in parts.xs if slicing.derives(x, 0, self.length, self.program.stored)]
+        picked = [x for x in parts.xs if self.derives(x, 0, known)]
         if not self.moved and not any(x.node for x in picked):
             return deferred.run([scan], [[known[x] for x in scan.inputs]])
         reduced = [y for node in self.moved for y in node.outputs if y not in self.sliced]
@@ -133,24 +137,18 @@ def _with_all_that_can_move(
     loop: Loop, results: set[Value], later: Sequence[Node], late: Collection[Value]
 ) -> tuple[Loop, dict[Value, set[Value]]]:
     """The loop, and the results of the scan that each of its slices comes from."""
-    sliced, origins, moved = (
-        {y: 0 for y in loop.scan.outputs if y in results},
-        {y: {y} for y in results},
-        {},
-    )
+    sliced, moved = {y: 0 for y in loop.scan.outputs if y in results}, {}
+    origins = {y: {y} for y in results}
     # A slice that is written to an input's memory can be read from there after the loop.
-    unstored, pressing = set(results), set()
+    # So only the nodes that use other slices have to move, with all that they need.
+    unstored, pressing = set(results), set[Node]()
     for node in later:
         own = [x for x in node.inputs if x in sliced]
         if not own or any(x in late and x not in sliced for x in node.inputs):
             continue
         if axes := deferred.forwards(node, sliced, loop.length):
             moved[node] = axes
-            new = {
-                y: axis
-                for y, axis in zip(node.outputs, axes.outputs, strict=True)
-                if axis is not None
-            }
+            new = axes.of_outputs(node)
             sliced |= new
             origins |= dict.fromkeys(new, set().union(*(origins[x] for x in own)))
             if not unstored.isdisjoint(own):
@@ -245,11 +243,7 @@ class _Layer:
 
     def _slice(self, value: Value, axis: int) -> Array:
         length, whole = self.loop.length, self._buffer(value, axis)
-        if (
-            whole is None
-            and value.node
-            and slicing.derives(value, axis, length, self.loop.program.stored)
-        ):
+        if whole is None and value.node and self.loop.derives(value, axis, self.known):
             axes = slicing.backwards(value, axis, length)
             assert axes is not None
             return self._apply(value.node, axes)[value]

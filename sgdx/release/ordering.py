@@ -7,12 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from sgdx.engine.updates import varying_axes
 from sgdx.kernel.portable import is_plain
 
 
 def always(after: Iterable[Array]) -> Array:
     """True, but XLA cannot know that until it has computed these arrays."""
-    firsts = [x[(0,) * x.ndim] for x in after if _is_array(x, jnp.number, jnp.bool) and x.size]
+    # Inside `shard_map`, the result must not vary over the devices.
+    after = (x for x in after if _is_array(x, jnp.number, jnp.bool) and not varying_axes(x))
+    firsts = [x[(0,) * x.ndim] for x in after if x.size]
     wide = (jnp.real(x).astype(jnp.float32) for x in firsts)
     total = functools.reduce(jnp.add, wide, jnp.float32(0))
     return ~(jnp.isnan(total) & (total > 0))
@@ -30,7 +33,7 @@ def behind(arrays: Sequence[Array], first: Sequence[Array]) -> list[Array]:
         return [*(jnp.where(is_done, x, 0) if _is_numeric(x) else x for x in arrays), *first]
     both = [*arrays, *first]
     # Inside `shard_map`, a barrier would make all its arrays vary over the devices if one does.
-    if any(jax.typeof(x).sharding.mesh.manual_axes for x in both if _is_numeric(x)):
+    if len({varying_axes(x) for x in both if _is_numeric(x)}) > 1:
         return both
     tied = iter(lax.optimization_barrier([x for x in both if _is_numeric(x)]))
     return [next(tied) if _is_numeric(x) else x for x in both]

@@ -21,6 +21,8 @@ from sgdx.release.deferred import Call, Leaves, Work, defer
 from sgdx.release.graph import Graph, Value
 
 _Function = Callable[[PyTree, Arrays, Array], Arrays]
+# A smaller slice is copied, so that it can share a call of the native loop with others.
+WORTH_A_CALL = LARGE // 4
 
 
 class DeferredFused:
@@ -95,7 +97,7 @@ class _Pass(Work):
         """On a CPU, the native loop takes a layer as rows of a table, which saves copying them."""
         (arrays,) = leaves.values()
         is_native = jax.default_backend() == "cpu" and all(map(is_plain, arrays.values()))
-        if not is_native or self.is_sum or self.norms or arrays["x"].size < LARGE // 4:
+        if not is_native or self.is_sum or self.norms or arrays["x"].size < WORTH_A_CALL:
             return None
         try:
             if all(x.ndim == arrays["x"].ndim for x in arrays.values()):

@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
@@ -42,7 +43,7 @@ class Program:
     """
 
     def __init__(self, loss: Loss, step: Step, state: PyTree, weights: PyTree) -> None:
-        given = jax.tree.leaves((state, weights))
+        given, treedef = jax.tree.flatten((state, weights))
         inputs = [Value(jax.typeof(x)) for x in given]
         own = inputs[len(jax.tree.leaves(state)) :]
         graph, self.seed = Graph(hides_layers), Value(jax.typeof(jnp.float32(1)))
@@ -65,11 +66,8 @@ class Program:
 
         self.stored = set(inputs)
         self.arrays = graph.constants | dict(zip(inputs, given, strict=True))
-        old, new = (
-            jax.tree.unflatten(*x)
-            for x in ((jax.tree.structure((state, weights)), inputs), (self.tree, self.outputs))
-        )
-        self.replaces = _replacements(old, new[:2])
+        after = jax.tree.unflatten(self.tree, self.outputs)[:2]
+        self.replaces = _replacements(jax.tree.unflatten(treedef, inputs), after)
         self.bulk, self.waits = _waits(self.step, [*self.gradients.values()])
 
 
@@ -108,37 +106,39 @@ def _replacements(old: PyTree, new: PyTree) -> dict[Value, Value]:
     for path, last in _trees.by_path(new).items():
         if (first := before.get(path)) is None or last is None or last.node is None:
             continue
-        if (first.shape, first.aval.dtype) == (last.shape, last.aval.dtype):
+        if first.aval.update(weak_type=False) == last.aval.update(weak_type=False):
             # The engine may write an array twice: it fills an accumulator, and then empties it.
             versions = [last]
             while (earlier := deferred.replaced(versions[-1])) is not None:
                 versions.append(earlier)
-            found |= dict(itertools.pairwise(versions)) if versions[-1] is first else {last: first}
+            found |= dict(itertools.pairwise(versions if versions[-1] is first else [last, first]))
     return found
 
 
 def _waits(step: list[Node], gradients: list[Value]) -> tuple[set[Value], list[list[Value]]]:
-    bulk = {g for g in gradients if g.shape}
-    # A bit for each gradient that a value comes from, other than through the whole model's values.
-    sources = {g: 1 << i for i, g in enumerate(gradients)}
-    of_model: set[Value] = set()
-    passes: dict[Value, int] = {}
-    waits: dict[Value, None] = {}
+    """`Program.bulk` and `Program.waits`.
+
+    A scalar that comes from one gradient, such as LAMB's norm, is not worth a backward pass.
+    """
+    bulk, of_model, awaited = {g for g in gradients if g.shape}, set[Value](), set[Value]()
+    # A bit for each gradient that a value comes from, other than through an awaited value.
+    sources = defaultdict(int, {g: 1 << i for i, g in enumerate(gradients)})
+    # How many backward passes must have ended before a value can be computed.
+    passes = defaultdict[Value, int](int)
     for node in step:
         is_bulk = not bulk.isdisjoint(node.inputs)
-        awaited = [x for x in node.inputs if is_bulk and x in of_model]
-        waits |= dict.fromkeys(awaited)
-        own = functools.reduce(
-            operator.or_, (sources.get(x, 0) for x in node.inputs if x not in awaited), 0
-        )
+        waits = of_model.intersection(node.inputs)
+        late = waits if is_bulk else set()
+        own = functools.reduce(operator.or_, (sources[x] for x in {*node.inputs} - late), 0)
+        is_of_many = own.bit_count() >= min(len(gradients), 2)
+        awaited |= late
         for y in node.outputs:
             sources[y] = own
-            passes[y] = max((passes.get(x, 0) + (x in awaited) for x in node.inputs), default=0)
+            passes[y] = max((passes[x] + (x in late) for x in node.inputs), default=0)
             if is_bulk and y.shape:
                 bulk.add(y)
-            elif (not y.shape and own.bit_count() >= min(len(gradients), 2)) or (
-                not is_bulk and not of_model.isdisjoint(node.inputs)
-            ):
+            elif (is_of_many and not y.shape) or (waits and not is_bulk):
                 of_model.add(y)
-    count = max((passes.get(x, 0) + 1 for x in waits), default=0)
-    return bulk, [[x for x in waits if passes.get(x, 0) == i] for i in range(count)]
+    count = max((passes[x] + 1 for x in awaited), default=0)
+    in_order = [y for node in step for y in node.outputs if y in awaited]
+    return bulk, [[x for x in in_order if passes[x] == i] for i in range(count)]

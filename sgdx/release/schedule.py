@@ -33,35 +33,32 @@ class Schedule:
         """What the program's step returns."""
         program, known = self.program, dict(self.program.arrays)
         for node in program.forward:
-            known |= (
-                loop.Loop(program, node).run(known)
-                if loop.is_loop(node)
-                else sweep.run([node], known)
-            )
-        for own, earlier in zip(self.sweeps, [[program.value], *program.waits], strict=True):
-            # Since the seed waits for the sweep before, XLA can neither merge nor mix the two.
-            known[program.seed] = ordering.always(known[x] for x in earlier).astype(jnp.float32)
-            known |= own.run(known)
+            own = loop.Loop(program, node)
+            known |= own.run(known) if loop.is_loop(node) else sweep.run([node], known)
+        last = [program.value]
+        for each in self.sweeps:
+            # Since the seed waits for what came before, XLA can neither merge sweeps nor mix them.
+            known[program.seed] = ordering.always(known[x] for x in last).astype(jnp.float32)
+            known |= each.run(known)
+            last = sorted((x for x in each.wanted if not x.shape), key=each.time)[-1:]
         return jax.tree.unflatten(program.tree, [known[x] for x in program.outputs])
 
     def _sweeps(self, whole: set[Value]) -> list[Sweep]:
+        """A gradient in `whole` is held in any case, so only the first sweep computes it."""
         program, sweeps = self.program, []
         known = {*program.arrays, *(y for node in program.forward for y in node.outputs)}
-        effects = [node for node in (*program.backward, *program.step) if node.has_effects]
-        for waited in program.waits:
-            # A gradient that is held in any case is not computed again.
-            early = [node for node in effects if node in program.backward]
-            nodes = ancestors(
-                [*early, *(x.node for x in (*waited, *whole) if x not in known)], known
-            )
-            made = [
-                y for node in nodes if node.index >= program.step[0].index for y in node.outputs
-            ]
-            kept = {*whole, *waited, *(y for y in made if y not in program.bulk)}
+        early, late = (
+            [x for x in own if x.has_effects] for own in (program.backward, program.step)
+        )
+        for awaited in program.waits:
+            nodes = ancestors([*early, *(x.node for x in {*awaited, *whole} - known)], known)
+            made = [y for x in nodes if x.index >= program.step[0].index for y in x.outputs]
+            kept = whole | {y for y in made if y not in program.bulk}
             kept |= self._stored_early([y for y in made if y in program.replaces], known | kept)
-            sweeps.append(Sweep(program, sorted(kept - known, key=_order), known, whole, early))
-            effects, known = [node for node in effects if node not in nodes], known | kept
-        return [*sweeps, Sweep(program, program.outputs, known, whole, effects)]
+            wanted = [y for node in nodes for y in node.outputs if y in kept]
+            sweeps.append(Sweep(program, wanted, known, whole, early))
+            early, late, known = [], [x for x in late if x not in nodes], known | kept
+        return [*sweeps, Sweep(program, program.outputs, known, whole, [*early, *late])]
 
     def _stored_early(self, new: list[Value], known: set[Value]) -> set[Value]:
         """Those new arrays, such as accumulators, whose old values no later sweep needs."""
@@ -73,7 +70,3 @@ class Schedule:
             if not (dropped := {y for y in kept if program.replaces[y] in read}):
                 return kept
             kept -= dropped
-
-
-def _order(value: Value) -> int:
-    return value.node.index if value.node else -1

@@ -39,6 +39,10 @@ class Axes(NamedTuple):
     inputs: Sequence[int | None]
     outputs: Sequence[int | None]
 
+    def of_outputs(self, node: Node) -> dict[Value, int]:
+        pairs = zip(node.outputs, self.outputs, strict=True)
+        return {y: axis for y, axis in pairs if axis is not None}
+
 
 def is_light(node: Node) -> bool:
     """Whether a node only maps or moves elements, so that XLA can fuse it with its neighbours."""
@@ -62,8 +66,10 @@ def backwards(value: Value, axis: int, length: int) -> Axes | None:
     return next((axes for axes in ways if fits(node, axes, length)), None)
 
 
-def derives(value: Value, axis: int, length: int, sources: Container[Value]) -> bool:
-    """Whether light nodes make a value's slice from those of `sources`, and unsliced arrays."""
+def derives(
+    value: Value, axis: int, length: int, sources: Container[Value], known: Container[Value]
+) -> bool:
+    """Whether light nodes make a value's slice from slices of `sources`, and `known` values."""
     waiting, seen = [(value, axis)], set()
     while waiting:
         if (item := waiting.pop()) in seen or item[0] in sources:
@@ -71,7 +77,10 @@ def derives(value: Value, axis: int, length: int, sources: Container[Value]) -> 
         seen.add(item)
         if (axes := backwards(*item, length)) is None or (node := item[0].node) is None:
             return False
-        waiting += [(x, i) for x, i in zip(node.inputs, axes.inputs, strict=True) if i is not None]
+        pairs = [*zip(node.inputs, axes.inputs, strict=True)]
+        if any(i is None and x not in known for x, i in pairs):
+            return False
+        waiting += [(x, i) for x, i in pairs if i is not None]
     return True
 
 
@@ -79,16 +88,12 @@ def fits(node: Node, axes: Axes, length: int) -> bool:
     """Whether the layers divide each of these axes, and no mesh is known to."""
     pairs = zip([*node.inputs, *node.outputs], [*axes.inputs, *axes.outputs], strict=True)
     asked = getattr(node.eqn.params.get("sharding"), "spec", ())
-    return all(
-        x.shape[axis] % length == 0
-        and not any(
-            isinstance(s, str | tuple)
-            for p in (x.aval.sharding.spec, asked)
-            for s in p[axis : axis + 1]
-        )
-        for x, axis in pairs
-        if axis is not None
-    )
+
+    def is_free(x: Value, axis: int) -> bool:
+        specs = (spec[axis] for spec in (x.aval.sharding.spec, asked) if axis < len(spec))
+        return x.shape[axis] % length == 0 and not any(isinstance(s, str | tuple) for s in specs)
+
+    return all(is_free(x, axis) for x, axis in pairs if axis is not None)
 
 
 def apply(node: Node, axes: Axes, operands: Sequence[Array], length: int) -> Sequence[Array]:
@@ -113,11 +118,14 @@ def keeps_layers_apart(function: ClosedJaxpr, axes: Axes, length: int) -> bool:
     graph, inputs = Graph(lambda eqn: True), [*map(Value, function.in_avals)]
     outputs = graph.add(function, inputs)
     sliced = {x: axis for x, axis in zip(inputs, axes.inputs, strict=True) if axis is not None}
+    every = {*inputs, *graph.constants, *(y for node in graph.nodes for y in node.outputs)}
 
     def agree(values: Sequence[Value], wanted: Sequence[int | None]) -> bool:
         # An array that comes from no sliced input must be the same for every layer.
         return all(
-            sliced[x] == axis if x in sliced else axis is None or derives(x, axis, length, ())
+            sliced[x] == axis
+            if x in sliced
+            else axis is None or derives(x, axis, length, (), every)
             for x, axis in zip(values, wanted, strict=True)
         )
 
@@ -126,9 +134,7 @@ def keeps_layers_apart(function: ClosedJaxpr, axes: Axes, length: int) -> bool:
             found = forwards(node, sliced, length)
             if found is None or None in found.outputs or not agree(node.inputs, found.inputs):
                 return False
-            sliced |= {
-                x: i for x, i in zip(node.outputs, found.outputs, strict=True) if i is not None
-            }
+            sliced |= found.of_outputs(node)
     return not function.effects and agree(outputs, axes.outputs)
 
 

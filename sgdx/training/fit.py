@@ -33,6 +33,7 @@ def fit(
     sampling: Sampling = "shuffle",
     model_state: PyTree = None,
     tables: PyTree = None,
+    release_gradients: bool = False,
     validation: Any = None,
     metrics: Metrics | None = None,
     monitor: str | None = None,
@@ -74,6 +75,8 @@ def fit(
             statistics or an Equinox `State`. The loss and the metrics then get `model_state=`,
             and the loss returns the new state after its value. A checkpoint's state overrides it.
         tables: a mask of the embedding tables to update by rows, as for `row_grad`.
+        release_gradients: whether to step each layer as its gradient appears, as `train_step`
+            does. The whole gradient is then never in memory.
         validation: data on which the loss and the metrics are evaluated at each record: arrays,
             or a loader if `data` is an iterator or a loader.
         metrics: `metrics(params, data)`, a dict of scalars. With validation data their names
@@ -108,6 +111,7 @@ def fit(
         metrics=metrics,
         monitor=monitor,
         stopping=patience is not None,
+        release_gradients=release_gradients,
     )
     check_optimizer(optimizer, by_rows=tables is not None)
     epochs, steps, record_every = check_length(epochs, steps, record_every)

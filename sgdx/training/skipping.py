@@ -1,6 +1,7 @@
 """Optimizers that skip a batch whose gradient is not finite, as `apply_if_finite` does."""
 
-from typing import TypeVar
+import functools
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +21,31 @@ def skips_bad_batches(state: PyTree) -> bool:
     return can_skip or bool(find(state, ApplyIfFiniteState))
 
 
-def gradient_was_finite(state: PyTree, grads: PyTree) -> Array:
+class Verdict(NamedTuple):
+    """Whether a batch was finite, and whether the optimizer has let a bad one reach the weights."""
+
+    is_good: Array
+    gave_up: Array
+
+
+def verdict(
+    value: Array, state: PyTree, weights: PyTree, grads: PyTree, releases_gradients: bool
+) -> Verdict | None:
+    """From the new state and weights. None if the optimizer never skips."""
+    if not skips_bad_batches(state):
+        return None
+    is_good = jnp.isfinite(value) & _gradient_was_finite(state, grads)
+    skipping = [x.notfinite_count > 0 for x in find(state, ApplyIfFiniteState)]
+    is_suspect = jnp.any(jnp.array([~is_good, *skipping]))
+    check = functools.partial(_are_ruined, weights, grads)
+    if releases_gradients:
+        # A conditional would keep every gradient until the end.
+        return Verdict(is_good, is_suspect & check())
+    # Reading every weight is costly, so it is done only after a bad batch.
+    return Verdict(is_good, jax.lax.cond(is_suspect, check, lambda: jnp.array(False)))
+
+
+def _gradient_was_finite(state: PyTree, grads: PyTree) -> Array:
     """Whether the gradient that led to `state` was finite. The state tells, where it can."""
     # Inside `MultiSteps`, `last_finite` describes the last update and not this batch.
     wrappers = find(state, (ApplyIfFiniteState, MultiStepsState))
@@ -29,21 +54,14 @@ def gradient_was_finite(state: PyTree, grads: PyTree) -> Array:
     return jnp.all(jnp.array([x.last_finite for x in find(state, ApplyIfFiniteState)]))
 
 
-def gave_up(is_good: Array, state: PyTree, weights: PyTree, grads: PyTree) -> Array:
-    """Whether the optimizer has stopped skipping, and let a bad gradient reach the weights."""
-
+def _are_ruined(weights: PyTree, grads: PyTree) -> Array:
     def is_ruined(w: Array, g: Array) -> Array:
         # An infinite weight alone is no proof: an attention mask has them on purpose.
         overflowed = jnp.isinf(w) & jnp.isinf(g) if g.shape == w.shape else False
         return jnp.any(jnp.isnan(w) | overflowed)
 
-    def check() -> Array:
-        pairs = zip(jax.tree.leaves(weights), jax.tree.leaves(grads), strict=True)
-        return jnp.any(jnp.array([is_ruined(w, g) for w, g in pairs]))
-
-    # Reading every weight is costly, so it is done only after a bad batch.
-    skipping = [x.notfinite_count > 0 for x in find(state, ApplyIfFiniteState)]
-    return jax.lax.cond(jnp.any(jnp.array([~is_good, *skipping])), check, lambda: jnp.array(False))
+    pairs = zip(jax.tree.leaves(weights), jax.tree.leaves(grads), strict=True)
+    return jnp.any(jnp.array([is_ruined(w, g) for w, g in pairs]))
 
 
 def clear_accumulators(state: PyTree) -> PyTree:

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Collection, Mapping
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,8 @@ from jax.typing import ArrayLike
 from sgdx._static import Static
 from sgdx._trees import PyTree
 from sgdx.links.foreign import Transformation
+from sgdx.release.program import Program
+from sgdx.release.schedule import Schedule
 from sgdx.rows.row_grad import row_value_and_grad
 from sgdx.training import arguments, skipping, stepping
 from sgdx.training.convolutions import with_channels_last
@@ -101,6 +103,7 @@ class Trainer:
     # Whether `patience` follows a value on the training data. A mean over steps belongs to no one
     # set of weights, so each record then measures the training loss again.
     stops_on_training: bool = dataclasses.field(metadata=STATIC)
+    releases_gradients: bool = dataclasses.field(metadata=STATIC)  # as `train_step` does
     key: Array
     hyperparameters: Mapping[str, Array | np.ndarray] = dataclasses.field(default_factory=dict)
 
@@ -154,32 +157,46 @@ class Trainer:
             value, aux = self.functions.train(carry.model._replace(weights=weights), batch, key)
             return value * share, aux
 
-        differentiate = functools.partial(self._differentiate, loss)
-        (value, aux), grads, extras = with_channels_last(differentiate, carry.model.weights)
-        model = carry.model.updated(aux.changes, aux.model_state)
-        state, weights = stepping.take_step(
-            self.optimizer,
-            grads,
-            carry.state,
-            model.weights,
-            value=value,
-            grad=grads,
-            # optax's line searches refuse a keyword that value_fn does not take.
-            value_fn=lambda weights, metric=None: loss(weights)[0],
-            metric=jnp.where(carry.pending, carry.metric, jnp.nan),
-            **extras,
-        )
-        statistics = model.statistics
-        totals = {"loss": value.astype(float)} | {k: x * share for k, x in aux.outputs.items()}
-        finite = jnp.isfinite(value)
-        sums = Sums(totals, jnp.asarray(share, float), jnp.where(finite, NEVER, jnp.int32(index)))
-        if skipping.skips_bad_batches(state):
+        def update(
+            returned: Any, grads: PyTree, state: PyTree, weights: PyTree, **extras: object
+        ) -> tuple[PyTree, PyTree, Any]:
+            value, aux = returned
+            model = carry.model._replace(weights=weights).updated(aux.changes, aux.model_state)
+            state, weights = stepping.take_step(
+                self.optimizer,
+                grads,
+                state,
+                model.weights,
+                value=value,
+                grad=grads,
+                # optax's line searches refuse a keyword that value_fn does not take.
+                value_fn=lambda weights, metric=None: loss(weights)[0],
+                metric=jnp.where(carry.pending, carry.metric, jnp.nan),
+                **extras,
+            )
+            verdict = skipping.verdict(value, state, weights, grads, self.releases_gradients)
+            return state, weights, (value, aux.outputs, model.statistics, verdict)
+
+        if self.releases_gradients:
+            state, weights, rest = with_channels_last(
+                lambda *given: Schedule(Program(loss, update, *given)).run(),
+                carry.state,
+                carry.model.weights,
+            )
+        else:
+            differentiate = functools.partial(self._differentiate, loss)
+            returned, grads, extras = with_channels_last(differentiate, carry.model.weights)
+            state, weights, rest = update(
+                returned, grads, carry.state, carry.model.weights, **extras
+            )
+        value, outputs, statistics, verdict = rest
+        totals = {"loss": value.astype(float)} | {k: x * share for k, x in outputs.items()}
+        diverged = ~jnp.isfinite(value) if verdict is None else verdict.gave_up
+        sums = Sums(totals, jnp.asarray(share, float), jnp.where(diverged, jnp.int32(index), NEVER))
+        if verdict is not None:
             # A batch that is skipped must not reach the statistics or the history either.
-            is_good = finite & skipping.gradient_was_finite(state, grads)
-            diverged = skipping.gave_up(is_good, state, weights, grads)
-            first_bad = jnp.where(diverged, jnp.int32(index), NEVER)
-            sums = sums.counted_if(is_good)._replace(first_bad=first_bad)
-            statistics = skipping.statistics_if(is_good, carry.model.statistics, statistics)
+            sums = sums.counted_if(verdict.is_good)
+            statistics = skipping.statistics_if(verdict.is_good, carry.model.statistics, statistics)
             state = skipping.clear_accumulators(state)
         pending = carry.pending & stepping.plateau_missed_metric(carry.state, state)
         return Carry(Model(weights, *statistics), state, carry.metric, pending), sums
@@ -239,6 +256,7 @@ def prepare(
     metrics: Metrics | None,
     monitor: str | None,
     stopping: bool = False,
+    release_gradients: bool = False,
 ) -> tuple[Trainer, Model]:
     """The trainer and the model's arrays, from the arguments that `fit` and `sweep` share."""
     functions, model = wrap(loss, params, model_state, metrics, validation is not None)
@@ -248,11 +266,16 @@ def prepare(
     arguments.check_validation(validation)
     if functions.takes_key:
         arguments.require_key(key)
+    if release_gradients and tables is not None:
+        raise ValueError(
+            "release_gradients=True cannot update tables= by rows. Leave one of them out"
+        )
     mask = None if tables is None else Static(tables)
     monitor = monitor or ("loss" if validation is None else "val_loss")
     on_training = stopping and not monitor.startswith("val_")
     keys = arguments.as_keys(key)
-    return Trainer(functions, make_optimizer, mask, monitor, on_training, keys), model
+    static = functions, make_optimizer, mask, monitor, on_training, bool(release_gradients)
+    return Trainer(*static, keys), model
 
 
 def repeat(
