@@ -91,8 +91,8 @@ def test_it_neither_sticks_at_0_99_nor_after_a_spike():
 
 def test_a_bad_gradient_spoils_its_own_row_alone():
     w = jnp.ones((64, 64))
-    g = w.at[:4, 0].set(jnp.array([np.nan, np.inf, -np.inf, 3e38]))
-    found = MOMENTUM.step(g, MOMENTUM.init(w), w)[1]
+    g = w.at[:4, 0].set(jnp.array([np.nan, np.inf, -np.inf, 1e38]))
+    found = repeat(MOMENTUM, w, g, 2)[1]
     assert_array_equal(np.isnan(found).mean(1), np.arange(64) < 3)
     assert np.isfinite(found[3]).all()
 

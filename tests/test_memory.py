@@ -37,7 +37,7 @@ def test_steps_are_in_place(rule, precision, interface):
         return opt.step(jax.tree.map(lambda g: g[:4], grads), state, params, rows=ids)
 
     # A step that needs the old moments is written over the gradient, which here is not ours.
-    copies = interface == "update" and rule in ("adadelta", "lion")
+    copies = interface == "update" and (rule in ("adadelta", "lion") or precision == "8bit")
     step = {"step": opt.step, "update": via_update(opt), "rows": rows}[interface]
     assert_in_place(opt, step, allowed=8 * ELEMENTS if copies else 0)
 

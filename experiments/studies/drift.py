@@ -5,6 +5,7 @@ with Gaussian, heavy-tailed or spiky noise. The figure is the distance moved ove
 """
 
 import argparse
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -33,18 +34,26 @@ NOISE: dict[str, Callable[[np.random.Generator, Any], np.ndarray]] = {
     "heavy-tailed": lambda rng, shape: 1 + rng.standard_t(2, shape),
     "spiky": lambda rng, shape: np.where(rng.random(shape) < 0.001, 100.0, 1.0),
 }
-ELEMENTS, NOISY_STEPS = 256, 4999
+# With four kinds of noise, this is a leaf just large enough for 8-bit momentum.
+ROWS, COLUMNS, NOISY_STEPS = 4, 256, 4999
+# The rules whose 8-bit codes are also tried at each of these values of β₂.
+PAIRED, B2 = ("adam", "adamax", "nadam", "radam"), (0.95, 0.99)
 
 
-def _moved(rule: str, dtype: str, precision: str, steps: int) -> np.ndarray:
+@functools.cache
+def _gradients() -> np.ndarray:
+    """For each step and kind of noise, a matrix whose every row has means of all the sizes."""
+    means = np.logspace(-3, 3, ROWS * COLUMNS).reshape(COLUMNS, ROWS).T
+    rng, shape = np.random.default_rng(0), (NOISY_STEPS, ROWS, COLUMNS)
+    return np.stack([np.float32(means * draw(rng, shape)) for draw in NOISE.values()], axis=1)
+
+
+def _moved(rule: str, dtype: str, precision: str, steps: int, **settings: float) -> np.ndarray:
     """How far each element goes, in a row for each kind of noise."""
-    means = np.logspace(-3, 3, ELEMENTS)
-    rng = np.random.default_rng(0)
-    ratios = np.stack([draw(rng, (NOISY_STEPS, ELEMENTS)) for draw in NOISE.values()], axis=1)
-    grads = np.float32(means * ratios)
+    grads = _gradients()
     # Rates that keep every weight within float16's range, and clear of its subnormals.
     rate = {"sgd": 1e-4, "momentum": 1e-5, "nesterov": 1e-5, "adadelta": 0.1}.get(rule, 1e-3)
-    optimizer = getattr(sgdx, rule)(rate, weight_decay=None, state_precision=precision)
+    optimizer = getattr(sgdx, rule)(rate, weight_decay=None, state_precision=precision, **settings)
 
     @jax.jit
     def descend(grads: jax.Array, w: jax.Array) -> jax.Array:
@@ -54,7 +63,8 @@ def _moved(rule: str, dtype: str, precision: str, steps: int) -> np.ndarray:
         return jax.lax.fori_loop(0, steps, step, (optimizer.init(w), w))[1]
 
     with jax.enable_x64(dtype == "float64"):
-        return np.array(descend(grads, jnp.zeros(grads.shape[1:], dtype)), np.float64)
+        moved = descend(grads, jnp.zeros(grads.shape[1:], dtype))
+    return np.array(moved, np.float64).reshape(len(NOISE), -1)
 
 
 def run(options: argparse.Namespace) -> Results:

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from sgdx.kernel.program import ROW_OPS, Program
 
-# About how many ops a section of a long program has.
-_LENGTH = 55
+# The fewest ops of a program that gains from being cut, and about how many a section then has.
+_SHORTEST_TO_CUT, _LENGTH = 70, 30
 # These emit no instruction, or only a load, which each section repeats for itself.
 _FREE = ("array", "index", "bitcast_convert_type", "convert_element_type")
 
@@ -54,6 +54,8 @@ def cut(program: Program) -> list[Section]:
     """Sections of about equal length, cut where few values have to be passed on."""
     ops, varying = program.ops, leading_to(program, program.outputs).ops
     costly = [i for i in varying if ops[i].name not in _FREE]
+    if len(costly) < _SHORTEST_TO_CUT:
+        return [Section(varying)]
     inputs = {i for i in varying if not ops[i].operands}
     last_use = {j: i for i in varying for j in ops[i].operands}
     last_use |= dict.fromkeys(program.outputs, len(ops))

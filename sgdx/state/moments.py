@@ -40,7 +40,8 @@ class StoredMoments:
     """The `s` of a rule. After an assignment, `s.m` returns the value as rounded for storage.
 
     A step can therefore be worked out again from the new state alone, so `update` need not hold it
-    in memory. The two moments that share 8-bit codes are stored once both have been assigned.
+    in memory. A moment that has 8-bit codes returns the value assigned, since decoding it again
+    would take an eighth of the step's time. Two that share codes are stored once both are assigned.
     """
 
     _rule: Rule
@@ -81,7 +82,7 @@ class StoredMoments:
             dtype, (noise, count, _) = self._stored[name].dtype, self._rounding
             self._hold({name: storage.encode(self._rule, name, value, old, dtype, noise, count)})
             return
-        vars(self)[name] = value
+        vars(self)[name] = value.astype(old.dtype)
         self._unsaved.add(name)
         if len(self._unsaved) == len(self._old):
             stored_moments(self)
@@ -100,15 +101,20 @@ class StoredMoments:
 
 def stored_moments(s: StoredMoments) -> dict[str, Array]:
     """The arrays to keep in the state. Not a method, since a moment may have any name."""
-    if s._unsaved:
-        new = [_without_derivative(vars(s)[name].astype(jnp.float32)) for name in s._rule.moments]
-        if SCALES in s._stored:
-            codes, scales = scaled_codes.encode(new[0], s._rounding.noise)
-            s._hold({CODES: codes, SCALES: sharded_like(s._stored[SCALES], scales)})
-        else:
-            name, kind = [*s._rule.moments.items()][1]
-            s._hold({CODES: _paired(kind, new, s._old[name].astype(jnp.float32), s._rounding)})
-        s._unsaved.clear()
+    if not s._unsaved:
+        return s._stored
+    kinds = s._rule.moments
+    new = [_without_derivative(vars(s)[name].astype(jnp.float32)) for name in kinds]
+    # A peak is read as rounded: the maximum has undone only those roundings that went down.
+    exact = {name: vars(s)[name] for name, kind in kinds.items() if kind != "peak"}
+    if SCALES in s._stored:
+        codes, scales = scaled_codes.encode(new[0], s._rounding.noise)
+        s._hold({CODES: codes, SCALES: sharded_like(s._stored[SCALES], scales)})
+    else:
+        name, kind = [*kinds.items()][1]
+        s._hold({CODES: _paired(kind, new, s._old[name].astype(jnp.float32), s._rounding)})
+    vars(s).update(exact)
+    s._unsaved.clear()
     return s._stored
 
 

@@ -14,7 +14,6 @@ from sgdx.state.rounding import (
     as_bits,
     from_high_half,
     high_half,
-    low_half,
     shifted_right,
 )
 from sgdx.state.storage import saturated
@@ -53,12 +52,10 @@ def encode(kind: Kind, mean: Array, second: Array, odds: Array, noise: Noise) ->
     bits = jnp.minimum(as_bits(saturated(second + 0 * mean)), np.uint32(0x7FC00000))
     second, sign = high_half(bits + (odds >> 11)) & _SECOND, high_half(as_bits(mean)) & _SIGN
     # Measured against the second moment as stored, the mean is unbiased however that was rounded.
-    offset, odds = _offset(kind, second) | sign, noise.independent()
-    end = high_half(as_bits(mean + from_high_half(offset)) + (odds >> 11))
-    places = shifted_right(end - offset, 5)
-    # Where the levels are four places apart, two more bits of noise choose between them.
-    coarse = shifted_right(places + (low_half(odds) & 3) + 72, 2)
-    level = jnp.minimum(jnp.minimum(places, coarse), 31)
+    offset = from_high_half(_offset(kind, second) | sign)
+    distance = as_bits(mean + offset) - as_bits(offset)
+    level = jnp.minimum(distance, (distance >> 2) + 18 * _SPACING) + (noise.independent() >> 11)
+    level = jnp.minimum(shifted_right(high_half(level), 5), 31)
     return lax.bitcast_convert_type((second << 1) | shifted_right(sign, 10) | level, jnp.uint16)
 
 

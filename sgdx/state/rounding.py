@@ -30,14 +30,9 @@ def from_bits(bits: Array) -> Array:
     return lax.bitcast_convert_type(bits, jnp.float32)
 
 
-def low_half(bits: Array) -> Array:
-    """The last 16 bits of a uint32, as an int16."""
-    return lax.bitcast_convert_type(bits.astype(jnp.uint16), jnp.int16)
-
-
 def high_half(bits: Array) -> Array:
     """The first 16 bits of a uint32, as an int16."""
-    return low_half(bits >> 16)
+    return lax.bitcast_convert_type((bits >> 16).astype(jnp.uint16), jnp.int16)
 
 
 def from_high_half(half: Array) -> Array:

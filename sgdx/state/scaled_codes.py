@@ -14,7 +14,6 @@ from sgdx.state.rounding import (
     from_bits,
     from_high_half,
     high_half,
-    low_half,
     shifted_right,
 )
 
@@ -48,10 +47,9 @@ def encode(moment: Array, noise: Noise) -> tuple[Array, Array]:
     size = abs(moment) * (1 / scales)[..., None]
     # Sizes from zero to the least are spread between the places of levels 0 and 1.
     size = jnp.maximum(as_bits(size), as_bits(0.25 * size + 0.75 * _LEAST))
-    odds = noise.independent()
-    place = shifted_right(high_half(size + (odds >> 12)), 4)
-    # Where the levels are four places apart, two more bits of noise choose between them.
-    coarse = shifted_right(place + (low_half(odds) & 3) - _COARSE, 2)
-    level = jnp.minimum(jnp.maximum(place - _FINE, coarse), 127)
+    # Where the levels are four places apart, the bits are made to rise a quarter as fast.
+    size = jnp.maximum(size, (size >> 2) + ((4 * _FINE - _COARSE) << 18))
+    place = shifted_right(high_half(size + (noise.independent() >> 12)), 4)
+    level = jnp.minimum(place - _FINE, 127)
     sign = shifted_right(high_half(as_bits(moment)), 15) << 7
     return (level | sign).astype(jnp.uint8), scales
