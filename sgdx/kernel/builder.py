@@ -51,11 +51,6 @@ class Builder(ir.IRBuilder):
         self.store(value, slot)
         return slot
 
-    def local_array(self, kind: ir.Type, length: int) -> ir.Value:
-        """A pointer to room on the stack for this many values."""
-        with self.goto_entry_block():
-            return self.alloca(kind, length)
-
     @contextlib.contextmanager
     def if_(self, left: ir.Value, test: str, right: ir.Value | int) -> Iterator[None]:
         """`if left <test> right`, comparing unsigned integers."""

@@ -50,10 +50,13 @@ def vector(bits: int, values: tuple[int, ...] | range) -> ir.Constant:
     return ir.VectorType(ir.IntType(bits), len(values))(list(values))
 
 
+def uses_int16(ops: Sequence[Op]) -> bool:
+    return any(op.dtype == INT16 and not op.is_uniform for op in ops)
+
+
 def gains_from_pairs(ops: Sequence[Op], array_dtypes: Sequence[np.dtype]) -> bool:
     """Whether a program is faster with `Instructions(in_pairs=True)`."""
-    uses_int16 = any(op.dtype == INT16 and not op.is_uniform for op in ops)
-    return uses_int16 or all(dtype in _HIGH_HALVES for dtype in array_dtypes)
+    return uses_int16(ops) or all(dtype in _HIGH_HALVES for dtype in array_dtypes)
 
 
 class Instructions:

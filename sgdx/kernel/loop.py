@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 from llvmlite import ir
 
-from sgdx.kernel import ffi, sections
+from sgdx.kernel import ffi, sweeps
 from sgdx.kernel.builder import BYTE, INT32, WORD, Builder
 from sgdx.kernel.instructions import (
     UINT32,
@@ -17,6 +17,7 @@ from sgdx.kernel.instructions import (
     UnsupportedError,
     gains_from_pairs,
     llvm_type,
+    uses_int16,
     vector,
 )
 from sgdx.kernel.pieces import Piece, Sizes
@@ -25,8 +26,6 @@ from sgdx.kernel.program import Op, Program
 
 # Several registers wide, so that square roots and divisions overlap with other instructions.
 _LANES = 32
-# The elements that go through one section of a long program before the next section starts.
-_BLOCK = 256
 # How far ahead to prefetch, which keeps memory busy during the arithmetic.
 _ELEMENTS_AHEAD, _ROWS_AHEAD = 256, 4
 _CACHE_LINE = 64
@@ -87,7 +86,6 @@ class _Task:
         # Rows are often short, and so are leaves summed under `vmap`, so they get a middle width.
         has_rows = bool(kernel.tables) or program.is_by_rows
         self.widths = (_LANES, 8, 1) if has_rows or not kernel.writes else (_LANES, 1)
-        self.sections = [] if kernel.tables else sections.cut(program)
         # The outputs that are stored, with their arrays. The others are summed.
         writes = {i: x for i, x in enumerate(kernel.writes) if x not in kernel.norms}
         self.stored = {i: x for i, x in writes.items() if outputs[i].name != "row_result"}
@@ -123,7 +121,7 @@ class _Task:
         def of_row(array: int, op: Op) -> ir.Value:
             return b.offset(arrays[array], self._place(array, row), op.dtype.itemsize)
 
-        for i in sections.per_row(program):
+        for i in sweeps.per_row(program):
             op = self.ops[i]
             if op.name == "row_array":
                 values[i] = single.load(of_row(op.argument, op), op.dtype)
@@ -136,18 +134,13 @@ class _Task:
             else:
                 values[i] = single.emit(op, self.ops, values)
         column, ahead = b.variable(piece.start_column), self._ahead(arrays, row)
-        if len(self.sections) > 1:
-            with b.for_(column, piece.stop_column, _BLOCK) as at:
-                here, later = self._advanced(starts, at), self._advanced(ahead, at)
-                self._run_block(values, here, later, b.add(first, at))
-        whole = sections.leading_to(program, program.outputs)
+        sweep = sweeps.leading_to(program, program.outputs)
         for lanes in self.widths:
             with b.for_(column, piece.stop_column, lanes) as at:
                 self._prefetch(self._advanced(ahead, at), lanes)
                 here = self._advanced(starts, at)
-                self._output(
-                    lanes, self._compute(whole, lanes, values, here, b.add(first, at)), here
-                )
+                computed = self._compute(sweep, lanes, values, here, b.add(first, at))
+                self._output(lanes, computed, here)
         for i, array in self.stored_by_row.items():
             op = self.ops[program.outputs[i]]
             single.store(of_row(array, op), values[program.outputs[i]], op.dtype)
@@ -156,7 +149,7 @@ class _Task:
         """The value of a "row_max", by a loop over the row."""
         if op.dtype != UINT32:
             raise UnsupportedError(f"a maximum of {op.dtype} along a row")
-        b, section = self.b, sections.leading_to(self.kernel.program, op.operands)
+        b, sweep = self.b, sweeps.leading_to(self.kernel.program, op.operands)
 
         def larger(x: ir.Value, y: ir.Value) -> ir.Value:
             return b.select(b.icmp_unsigned(">", x, y), x, y)
@@ -166,31 +159,10 @@ class _Task:
             so_far = b.variable(llvm_type(UINT32, lanes)(None))
             with b.for_(column, self.piece.stop_column, lanes) as at:
                 here = self._advanced(starts, at)
-                x = self._compute(section, lanes, known, here, b.add(first, at))[op.operands[0]]
+                x = self._compute(sweep, lanes, known, here, b.add(first, at))[op.operands[0]]
                 b.store(larger(b.load(so_far), Instructions(b, lanes).splat(x)), so_far)
             largest = larger(largest, _reduced(b, larger, b.load(so_far), lanes))
         return largest
-
-    def _run_block(
-        self, known: _Values, starts: _Addresses, ahead: _Addresses, first: ir.Value
-    ) -> None:
-        """Runs each section over a block of elements. Values pass between them on the stack."""
-        b, passed, turns = self.b, {}, _BLOCK // _LANES
-        for n, section in enumerate(self.sections):
-            for i in section.writes:
-                passed[i] = b.local_array(llvm_type(self.ops[i].dtype, _LANES), turns)
-            # The sections share the prefetching, so that memory is busy during all of them.
-            own_ahead = dict([*ahead.items()][n :: len(self.sections)])
-            with b.for_(b.variable(WORD(0)), WORD(turns)) as turn:
-                at = b.mul(turn, WORD(_LANES))
-                self._prefetch(self._advanced(own_ahead, at), _LANES)
-                here = self._advanced(starts, at)
-                values = known | {i: b.load(b.gep(passed[i], [turn])) for i in section.reads}
-                values = self._compute(section, _LANES, values, here, b.add(first, at))
-                for i in section.writes:
-                    b.store(values[i], b.gep(passed[i], [turn]))
-                if section is self.sections[-1]:
-                    self._output(_LANES, values, here)
 
     def _operand(self, index: int) -> ir.Value:
         """The address of an operand, counting from the one after the work list."""
@@ -257,11 +229,10 @@ class _Task:
             later = b.add(row, WORD(_ROWS_AHEAD if self.kernel.tables else 1))
             later = b.select(b.icmp_unsigned("<", later, self.piece.rows), later, row)
             return self._starts(arrays, later)
-        if len(self.sections) > 1:
-            return self._advanced(self._starts(arrays, row), 2 * _BLOCK)
-        # Only a loop that rounds several 16-bit arrays is bound by its arithmetic. In one that is
-        # bound by memory, the hardware's own prefetching does better.
-        if len(self.stored) > 2 and all(x.itemsize == 2 for x in self.dtypes.values()):
+        # Only a loop that works on 8-bit codes or rounds several 16-bit arrays is bound by its
+        # arithmetic. In one that is bound by memory, the hardware's own prefetching does better.
+        rounds_several = len(self.stored) > 2 and all(x.itemsize == 2 for x in self.dtypes.values())
+        if rounds_several or uses_int16(self.ops):
             return self._advanced(self._starts(arrays, row), _ELEMENTS_AHEAD)
         return {}
 
@@ -271,17 +242,12 @@ class _Task:
                 self.b.prefetch(self.b.add(address, WORD(line)))
 
     def _compute(
-        self,
-        section: sections.Section,
-        lanes: int,
-        known: _Values,
-        here: _Addresses,
-        index: ir.Value,
+        self, sweep: list[int], lanes: int, known: _Values, here: _Addresses, index: ir.Value
     ) -> _Values:
-        """`known` and a section's values, on `lanes` elements from this flat index."""
+        """`known` and a sweep's values, on `lanes` elements from this flat index."""
         b, values = self.b, dict(known)
         instructions = Instructions(b, lanes, self.in_pairs)
-        for i in section.ops:
+        for i in sweep:
             op = self.ops[i]
             if op.name == "array":
                 values[i] = instructions.load(here[op.argument], op.dtype)
