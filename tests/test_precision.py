@@ -145,7 +145,8 @@ def test_a_double_keeps_its_range_and_its_neighbours_keep_their_types():
 
 
 @pytest.mark.parametrize(
-    ("rule", "b2"), [("adam", 0.999), ("adamax", 0.99), ("nadam", 0.95), ("radam", 0.99)]
+    ("rule", "b2"),
+    [("adam", 0.999), ("adamax", 0.99), ("nadam", 0.95), ("adamax", lambda _: 0.999)],
 )
 def test_8_bit_moments_travel_as_far_as_exact_ones_under_noise_and_spikes(rule, b2):
     rng, shape = np.random.default_rng(0), (2000, 1024)
@@ -156,6 +157,12 @@ def test_8_bit_moments_travel_as_far_as_exact_ones_under_noise_and_spikes(rule, 
         run(make(rule, b2=b2, state_precision=x), w, grads)[1] for x in ("8bit", "auto")
     )
     assert_allclose(found.mean(1), wanted.mean(1), rtol=0.01)
+
+
+def test_a_ports_8_bit_adamax_refuses_a_schedule_for_b2():
+    opt = sgdx.ports.optax.adamax(0.1, b2=lambda _: 0.999, state_precision="8bit")
+    with pytest.raises(ValueError, match="without bias"):
+        opt.step(1.0, opt.init(1.0), 1.0)
 
 
 @pytest.mark.parametrize("rule", ["adam", "adamax"])

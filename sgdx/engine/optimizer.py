@@ -23,11 +23,11 @@ from sgdx.engine.scalars import Hyperparameter, Prepared, Values, as_float, valu
 from sgdx.engine.settings import static
 from sgdx.engine.updates import Trees, Updates
 from sgdx.kernel.fuse import Arrays
-from sgdx.rules.rule import Rule
+from sgdx.rules.rule import Decay, Rule
 from sgdx.state.format import IterateState, PlateauState, State
 from sgdx.state.layout import Layout
 from sgdx.state.moments import decoded
-from sgdx.state.paired_codes import peak_fall
+from sgdx.state.paired_codes import PeakDecay
 from sgdx.state.storage import CODES
 
 # The rule whose step is its gradient. As a stage it only adds the weight decay.
@@ -115,10 +115,8 @@ class Direction(Link):
         if rule.shapes or rule.scope == "matrix":
             updates.require_unsplit(rule.name)
         values, after = self.next_scalars(updates, state)
-        if CODES in trees and self._has_steadily_decaying_peak():
-            b2 = values["b2"]
-            fall = peak_fall(scalars.log_decay(b2.rest))
-            values[rule_stage.PEAK_DECAY] = b2.value.astype(jnp.float32), fall
+        if CODES in trees and "peak" in rule.moments.values() and "b2" in rule.decays:
+            values[rule_stage.PEAK_DECAY] = self._peak_decay(values["b2"], after)
         after = updates.unless_skipped(after._replace(moments={}), state._replace(moments={}))
         moments: Trees
         if rule.scope == "matrix":
@@ -171,12 +169,18 @@ class Direction(Link):
         found = [decoded(self.rule, stored) for stored in _trees.by_leaf(trees, treedef)]
         return {name: treedef.unflatten([x.get(name) for x in found]) for name in self.rule.moments}
 
-    def _has_steadily_decaying_peak(self) -> bool:
-        """Whether the rule is like Adamax: it has a peak, and a decay rate b2 with no schedule."""
-        if "peak" not in self.rule.moments.values() or "b2" not in self.rule.decays:
-            return False
-        b2 = self.hyperparameters["b2"]
-        return not callable(b2.beta if isinstance(b2, scalars.Held) else b2)
+    def _peak_decay(self, b2: Decay, after: State) -> PeakDecay:
+        """For a rule like Adamax, whose peak decays by b2."""
+        given, log_product = self.hyperparameters["b2"], None
+        if isinstance(given, scalars.Held) and callable(given.beta):
+            raise ValueError(
+                "with a schedule for β₂, a port's Adamax cannot round 8-bit moments without bias; "
+                'use sgdx.adamax, or state_precision="16bit" and sgdx.convert_state'
+            )
+        if callable(given) and after.log_products is not None:
+            place = scalars.with_products(self.rule, self.hyperparameters).index("b2")
+            log_product = after.log_products[place, 0]
+        return PeakDecay.of(b2.value, scalars.log_decay(b2.rest), after.count, log_product)
 
     def _stage(self, rule: Rule) -> Bound:
         switches = scalars.switches(self.hyperparameters)

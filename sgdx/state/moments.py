@@ -27,13 +27,12 @@ class Rounding(NamedTuple):
     Attributes:
         noise: the leaf's.
         count: the steps taken.
-        peak_decay: for a peak in 8 bits that decays at a constant rate, that rate and its
-            `paired_codes.peak_fall`.
+        peak_decay: for a peak in 8 bits that decays as Adamax's does.
     """
 
     noise: Noise
     count: Array
-    peak_decay: tuple[Array, Array] | None = None
+    peak_decay: paired_codes.PeakDecay | None = None
 
 
 class StoredMoments:
@@ -126,9 +125,9 @@ def _from_codes(rule: Rule, arrays: Mapping[str, Array]) -> dict[str, Array]:
 
 
 def _paired(kind: Kind, new: list[Array], old_second: Array, rounding: Rounding) -> Array:
-    (mean, second), (noise, count, peak_decay) = new, rounding
+    (mean, second), (noise, _, peak_decay) = new, rounding
     if peak_decay:
-        second, odds = paired_codes.peak_to_round(second, old_second, *peak_decay, count, noise)
+        second, odds = paired_codes.peak_to_round(second, old_second, peak_decay, noise)
     else:
         second = paired_codes.square_to_round(second, old_second) if kind == "square" else second
         odds = storage.odds_for(kind, second, old_second, noise)

@@ -4,6 +4,9 @@ No scale is shared between elements, so coding is elementwise. The arithmetic is
 of the floats where it can be, since a CPU takes twice as many of those at once.
 """
 
+import math
+from typing import NamedTuple, Self
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -12,6 +15,7 @@ from sgdx.rules.rule import Kind
 from sgdx.state.rounding import (
     Noise,
     as_bits,
+    from_bits,
     from_high_half,
     high_half,
     shifted_right,
@@ -74,20 +78,40 @@ def square_to_round(new: Array, old: Array) -> Array:
     return new + 0.055 * jnp.where(change < most, change, most)
 
 
-def peak_fall(log_decay: Array) -> Array:
-    """By how much a float32's bits fall, on average over an octave, in one step of a decay."""
-    return jnp.round(-log_decay * (4 * _SPACING / np.log(2))).astype(jnp.uint32)
+class PeakDecay(NamedTuple):
+    """How a peak decays at one step, in a float32's bits, on average over an octave.
+
+    Attributes:
+        rate: the factor by which it decays.
+        fall: how far its bits fall.
+        fallen: the sum of all falls so far. Only the remainder after whole spacings matters.
+    """
+
+    rate: Array
+    fall: Array
+    fallen: Array
+
+    @classmethod
+    def of(cls, rate: Array, log_rate: Array, count: Array, log_product: Array | None) -> Self:
+        """`log_product` is that of all rates so far, or None if they have all been this one."""
+        per_log = -4 / math.log(2)
+
+        def in_bits(spacings: Array) -> Array:
+            return jnp.round(spacings * _SPACING).astype(jnp.uint32)
+
+        fall = in_bits(log_rate * per_log)
+        if log_product is None:
+            return cls(rate.astype(jnp.float32), fall, count.astype(jnp.uint32) * fall)
+        return cls(rate.astype(jnp.float32), fall, in_bits(log_product * per_log % 1))
 
 
-def peak_to_round(
-    new: Array, old: Array, decay: Array, fall: Array, count: Array, noise: Noise
-) -> tuple[Array, Array]:
+def peak_to_round(new: Array, old: Array, decay: PeakDecay, noise: Noise) -> tuple[Array, Array]:
     """A decaying maximum and its odds, such that the errors of rounding it do not add up.
 
     The odds rise at each step by just what the peak falls, so their sum stays as it was. However
     long ago the peak was set, it is then off by a single rounding.
     """
-    has_decayed = (new == decay * old) & (as_bits(old) > fall)
+    has_decayed = (new == decay.rate * old) & (as_bits(old) > decay.fall)
     # The factor makes that one rounding unbiased in 1 / u.
-    bits = jnp.where(has_decayed, as_bits(old) - fall, as_bits(new * 1.005))
-    return lax.bitcast_convert_type(bits, jnp.float32), noise.evenly_spread(count, fall << 11)
+    bits = jnp.where(has_decayed, as_bits(old) - decay.fall, as_bits(new * 1.005))
+    return from_bits(bits), noise.evenly_spread(decay.fallen, np.uint32(2**32 // _SPACING))

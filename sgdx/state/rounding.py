@@ -98,7 +98,7 @@ class Noise:
         """
         return (self._hash ^ (as_bits(x.astype(jnp.float32)) >> dropped)) * self._next()
 
-    def evenly_spread(self, count: Array, stride: Array | np.uint32 = _GOLDEN) -> Array:
+    def evenly_spread(self, count: Array, stride: np.uint32 = _GOLDEN) -> Array:
         """Noise that advances by `stride` a step, for a value that creeps by less than its spacing.
 
         Such a value then moves at nearly regular intervals, where independent draws would make it
