@@ -30,14 +30,9 @@ def from_bits(bits: Array) -> Array:
     return lax.bitcast_convert_type(bits, jnp.float32)
 
 
-def low_half(bits: Array) -> Array:
-    """The last 16 bits of a uint32, as an int16."""
-    return lax.bitcast_convert_type(bits.astype(jnp.uint16), jnp.int16)
-
-
 def high_half(bits: Array) -> Array:
     """The first 16 bits of a uint32, as an int16."""
-    return low_half(bits >> 16)
+    return lax.bitcast_convert_type((bits >> 16).astype(jnp.uint16), jnp.int16)
 
 
 def from_high_half(half: Array) -> Array:
@@ -103,7 +98,7 @@ class Noise:
         """
         return (self._hash ^ (as_bits(x.astype(jnp.float32)) >> dropped)) * self._next()
 
-    def evenly_spread(self, count: Array, stride: Array | np.uint32 = _GOLDEN) -> Array:
+    def evenly_spread(self, count: Array, stride: np.uint32 = _GOLDEN) -> Array:
         """Noise that advances by `stride` a step, for a value that creeps by less than its spacing.
 
         Such a value then moves at nearly regular intervals, where independent draws would make it
