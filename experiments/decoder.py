@@ -37,9 +37,14 @@ class Decoder(NamedTuple):
 
     def init(self, key: jax.Array, dtype: Any) -> Any:
         pairs, treedef = jax.tree.flatten_with_path(self.abstract(dtype))
-        return treedef.unflatten(
-            jnp.ones(x.shape, dtype) if "norm" in str(path[-1]) else _random(own, x.shape, dtype)
-            for (path, x), own in zip(pairs, jax.random.split(key, len(pairs)), strict=True)
+        return jax.tree.unflatten(
+            treedef,
+            [
+                jnp.ones(x.shape, dtype)
+                if "norm" in str(path[-1])
+                else _random(own, x.shape, dtype)
+                for (path, x), own in zip(pairs, jax.random.split(key, len(pairs)), strict=True)
+            ],
         )
 
 

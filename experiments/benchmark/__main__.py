@@ -16,6 +16,7 @@ from experiments.benchmark import (
     interfaces,
     meshes,
     recipes,
+    releasing,
     rivals,
     skip_gram,
     small,
@@ -26,6 +27,7 @@ from experiments.benchmark import (
 SECTIONS = {
     "recipe": recipes.alone,
     "wide-net": recipes.wide_net,
+    "train-step": releasing.train_step,
     "rules": steps.rules,
     "trees": steps.trees,
     "small": small.small,
@@ -42,8 +44,13 @@ SECTIONS = {
     "training": interfaces.training,
     "switch": switch.switch,
 }
-# Only when asked for: these need the `h100` extra.
-OPTIONAL = {"h100": h100.h100, "meshes": meshes.meshes}
+# Only when asked for: the first three need the `h100` extra, and the last needs 11 GB.
+OPTIONAL = {
+    "h100": h100.h100,
+    "meshes": meshes.meshes,
+    "peak": releasing.peak,
+    "large": releasing.large,
+}
 
 
 def main(arguments: Sequence[str]) -> None:

@@ -3,18 +3,22 @@
 import gc
 import itertools
 import multiprocessing
-import re
 import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import jax
 from tqdm import tqdm
 
 from experiments.benchmark import contenders, workloads
-from experiments.benchmark.timing import Stepper, bandwidth_probe, interleaved, size_in_bytes
+from experiments.benchmark.timing import (
+    Stepper,
+    bandwidth_probe,
+    interleaved,
+    process_peak_gigabytes,
+    size_in_bytes,
+)
 
 Row = dict[str, Any]
 DTYPES = ("float32", "bfloat16", "float16")
@@ -86,13 +90,10 @@ def _from_cold(name: str, rule: str, dtype: str, leaves: int) -> Row:
     step, state = (contenders.ours if name == "sgdx" else contenders.theirs)(rule, params)
     stepper = Stepper(step, grads, state, params)
     jax.block_until_ready(stepper())
-    # Not getrusage, whose peak a new process inherits from its parent.
-    status = Path("/proc/self/status")
-    peak = re.findall(r"VmHWM:\s*(\d+)", status.read_text()) if status.exists() else []
     return {
         f"{name} compile": stepper.compile_seconds,
         f"{name} first step": time.perf_counter() - start,
-        f"{name} peak GB": int(peak[0]) * 1024 / 1e9 if peak else "",
+        f"{name} peak GB": process_peak_gigabytes(),
     }
 
 

@@ -1,8 +1,10 @@
 """Timing that treats every contender alike."""
 
 import functools
+import re
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -61,10 +63,22 @@ class Stepper:
 
     @property
     def peak_bytes(self) -> int:
-        """Arguments, temporaries, and any results that are not written in place."""
-        memory: Any = self.compiled.memory_analysis()
-        fresh = memory.output_size_in_bytes - memory.alias_size_in_bytes
-        return memory.argument_size_in_bytes + memory.temp_size_in_bytes + fresh
+        return peak_bytes(self.compiled)
+
+
+def peak_bytes(compiled: Any) -> int:
+    """Arguments, temporaries, and any results that are not written in place."""
+    memory = compiled.memory_analysis()
+    fresh = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return memory.argument_size_in_bytes + memory.temp_size_in_bytes + fresh
+
+
+def process_peak_gigabytes() -> float | str:
+    """The most memory that this process has held; empty unless it runs on Linux."""
+    # Not getrusage, whose peak a new process inherits from its parent.
+    status = Path("/proc/self/status")
+    peak = re.findall(r"VmHWM:\s*(\d+)", status.read_text()) if status.exists() else []
+    return int(peak[0]) * 1024 / 1e9 if peak else ""
 
 
 def size_in_bytes(tree: Any) -> int:

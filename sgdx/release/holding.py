@@ -26,7 +26,7 @@ JOINT = "the recipe works on it together with other weights"
 def from_the_start(program: Program) -> dict[Path, str]:
     """The gradients that are held whatever the order of the nodes."""
     gradients = program.gradients
-    total, found = size(gradients.values()), {}
+    total, found = size(gradients.values()), dict[Path, str]()
     # Leaves of one size are treated alike, so that the result does not depend on their names.
     by_size = sorted(gradients, key=lambda path: size([gradients[path]]))
     for _, paths in itertools.groupby(by_size, lambda path: size([gradients[path]])):

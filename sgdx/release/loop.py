@@ -165,7 +165,7 @@ def _with_all_that_can_move(
 def _home(loop: Loop, value: Value) -> Value | None:
     """The array from before the loop whose memory a slice can be written to."""
     found: Value | None = value
-    while found in loop.sliced:
+    while found is not None and found in loop.sliced:
         found = loop.program.replaces.get(found)
     return found
 
@@ -176,7 +176,7 @@ def _combined(value: Value, by_layer: Array, known: Mapping[Value, Any]) -> Arra
         return slicing.combined(value.node, by_layer)
     shared = call.unpack([known.get(x) for x in value.node.inputs])[0]
     old = deferred.replaced(value)
-    return call.work.combined(shared, by_layer, old and known[old])
+    return call.work.combined(shared, by_layer, None if old is None else known[old])
 
 
 def _row_major(buffer: Array) -> Array:

@@ -41,7 +41,7 @@ class _Matrices(Work):
         if layer is not None:
             seeds = Seeds(seeds.key, seeds.salts + step_key([layer]))
         job = self.job._replace(seeds=seeds, scalars=scalars, when=when)
-        found = {}
+        found: dict[int, Operands] = {}
 
         def advance(batch: list[Leaf]) -> list[Leaf]:
             before = [_operands(leaves[leaf.position] | {"x": leaf.x}) for leaf in batch]

@@ -55,8 +55,9 @@ class Program:
         self.forward, self.backward = _split_at_seed(graph.nodes, self.seed)
 
         def take_step(found: Any, state: PyTree, weights: PyTree) -> PyTree:
+            returned, grads = found
             with deferring(Deferral(DeferredFused, matrices.advance)):
-                return step(*found, state, weights)
+                return step(returned, grads, state, weights)
 
         types = jax.tree.unflatten(jax.tree.structure(found), first.out_avals)
         second, new = jax.make_jaxpr(take_step, return_shape=True)(types, state, weights)
@@ -102,7 +103,7 @@ def _split_at_seed(nodes: list[Node], seed: Value) -> tuple[list[Node], list[Nod
 
 
 def _replacements(old: PyTree, new: PyTree) -> dict[Value, Value]:
-    found, before = {}, _trees.by_path(old)
+    found, before = dict[Value, Value](), _trees.by_path(old)
     for path, last in _trees.by_path(new).items():
         if (first := before.get(path)) is None or last is None or last.node is None:
             continue

@@ -152,6 +152,7 @@ def _split(params: PyTree) -> tuple[PyTree, _Rest]:
 
 def _checked(returned: Any, has_aux: bool) -> tuple[Array, PyTree]:
     is_pair = isinstance(returned, tuple | list) and len(returned) == 2
+    value: Any
     value, aux = (returned if is_pair else (None, None)) if has_aux else (returned, None)
     if not _trees.is_trainable(value) or jnp.iscomplexobj(value) or jnp.shape(value):
         wanted = "(a real scalar, aux)" if has_aux else "a real scalar, unless has_aux=True"
