@@ -6,7 +6,7 @@ with Gaussian, heavy-tailed or spiky noise. The figure is the distance moved ove
 
 import argparse
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -36,8 +36,9 @@ NOISE: dict[str, Callable[[np.random.Generator, Any], np.ndarray]] = {
 }
 # With four kinds of noise, this is a leaf just large enough for 8-bit momentum.
 ROWS, COLUMNS, NOISY_STEPS = 4, 256, 4999
-# The rules whose 8-bit codes are also tried at each of these values of β₂.
-PAIRED, B2 = ("adam", "adamax", "nadam", "radam"), (0.95, 0.99)
+# Other decay rates at which to try 8 bits: a rule, its setting and the value.
+DECAYS = [(rule, "b2", b2) for rule in ("adam", "adamax", "nadam", "radam") for b2 in (0.95, 0.99)]
+DECAYS.append(("momentum", "momentum", 0.99))
 
 
 @functools.cache
@@ -75,15 +76,22 @@ def run(options: argparse.Namespace) -> Results:
             name: (_moved(rule, *setting, steps) / exact).mean(axis=1)
             for name, setting in PRECISIONS.items()
         }
+    for rule, name, value in tqdm(DECAYS[:1] if options.quick else DECAYS, leave=False):
+        exact, found = (
+            _moved(rule, *setting, steps, **{name: value})
+            for setting in (("float64", "auto"), PRECISIONS["8-bit"])
+        )
+        results[f"{rule}, {name}={value}"] = {"8-bit": (found / exact).mean(axis=1)}
     return results
 
 
 def report(results: Results, folder: Path) -> None:
     print(f"\nMean distance beyond float64's, %: {' / '.join(NOISE)}")
+
+    def cell(ratios: Iterable[float]) -> str:
+        return " / ".join(f"{100 * (x - 1):+.1f}" for x in ratios)
+
     print_table(
         ["Rule", *PRECISIONS],
-        (
-            [rule, *(" / ".join(f"{100 * (x - 1):+.1f}" for x in cell) for cell in row.values())]
-            for rule, row in results.items()
-        ),
+        ([rule, *(cell(row.get(x, ())) for x in PRECISIONS)] for rule, row in results.items()),
     )

@@ -1,6 +1,7 @@
-"""Adam's training loss in 16 and 8 bits beside float32, on three models."""
+"""Training loss in 16 and 8 bits beside float32: Adam on three models, and 8-bit momentum."""
 
 import argparse
+import dataclasses
 import functools
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +15,7 @@ import optax
 import sgdx
 from experiments import data, embedding, models, plots, transformer
 from experiments.results import Results, print_table
+from experiments.studies.race import courses
 
 
 def _through_update(rate: float) -> optax.GradientTransformation:
@@ -29,6 +31,10 @@ SETTINGS: dict[str, tuple[str, Callable[[float], Any]]] = {
     "bfloat16, 8-bit": ("bfloat16", _eight_bit),
     "bfloat16, optax": ("bfloat16", optax.adam),
 }
+# The rules of one moment, each with its rate, and the weights and state that they are tried with.
+MOMENTUM_RATES = {"muon": 0.02, "lion": 0.002, "nesterov": 0.1}
+MOMENTUM_SETTINGS = {"float32": ("float32", "32bit"), "bfloat16, 8-bit": ("bfloat16", "8bit")}
+PARTS = ("adam", "momentum")
 
 
 class Task(NamedTuple):
@@ -43,6 +49,7 @@ class Task(NamedTuple):
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--mnist", type=Path, help="the folder with MNIST (default: download it)")
     parser.add_argument("--imdb", type=Path, help="the folder with IMDB (default: download it)")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS, help="default: both")
 
 
 def _tasks(options: argparse.Namespace) -> dict[str, Task]:
@@ -73,7 +80,32 @@ def _final_loss(task: Task, dtype: str, optimizer: Any, seed: int) -> float:
     return float(sgdx.fit(task.loss, wide, task.train, sgdx.sgd(0.0), **budget).history["loss"][0])
 
 
-def run(options: argparse.Namespace) -> Results:
+def _validation_loss(course: courses.Course, rule: str, setting: str, seed: int) -> float:
+    """After a run whose rate rises for a twentieth of the steps, and then falls to 0."""
+    dtype, precision = MOMENTUM_SETTINGS[setting]
+    rate = optax.warmup_cosine_decay_schedule(
+        0, MOMENTUM_RATES[rule], course.steps // 20, course.steps
+    )
+    optimizer = getattr(sgdx, rule)(rate, state_precision=precision)
+    params = optax.tree.cast(course.init(jax.random.key(seed)), jnp.dtype(dtype))
+    budget: dict[str, Any] = {"batch_size": course.batch_size, "steps": course.steps, "key": seed}
+    trained = sgdx.fit(course.loss, params, course.train, optimizer, **budget)
+    return float(jax.jit(course.loss)(trained.params, course.validation))
+
+
+def _momentum(options: argparse.Namespace) -> Results:
+    course = courses.language_model(*data.imdb_text(options.imdb))
+    course = dataclasses.replace(course, steps=600)
+    return {
+        rule: {
+            setting: [_validation_loss(course, rule, setting, seed) for seed in range(3)]
+            for setting in MOMENTUM_SETTINGS
+        }
+        for rule in MOMENTUM_RATES
+    }
+
+
+def _adam(options: argparse.Namespace) -> Results:
     results: Results = {}
     for name, task in _tasks(options).items():
         results[name] = {}
@@ -85,7 +117,23 @@ def run(options: argparse.Namespace) -> Results:
     return results
 
 
+def run(options: argparse.Namespace) -> Results:
+    parts = {"adam": _adam, "momentum": _momentum}
+    return {name: parts[name](options) for name in (["adam"] if options.quick else options.parts)}
+
+
 def report(results: Results, folder: Path) -> None:
+    if "adam" in results:
+        _report_adam(results["adam"], folder)
+    if "momentum" in results:
+        rows = (
+            [rule, *(f"{np.mean(x):.4f} ± {np.std(x, ddof=1):.4f}" for x in losses.values())]
+            for rule, losses in results["momentum"].items()
+        )
+        print_table(["Rule", *MOMENTUM_SETTINGS], rows)
+
+
+def _report_adam(results: Results, folder: Path) -> None:
     rows = []
     fig, axes = plots.figure(len(results), height=2.8)
     for ax, (name, losses) in zip(axes, results.items(), strict=True):
