@@ -205,3 +205,16 @@ def test_on_a_mesh_the_scales_lie_with_their_rows(kind, over):
     chex.assert_trees_all_close(
         *jax.device_get((found, opt.step(alone, opt.init(alone), alone))), atol=1e-6
     )
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("on_a_cpu")
+def test_shard_map_may_split_its_rows():
+    mesh, rows = cpu_mesh((4,), ("x",)), jax.P("x")
+    w = jax.device_put(normal((64, 64)), jax.NamedSharding(mesh, rows))
+    specs = jax.tree.map(lambda x: x.spec, sgdx.state_shardings(MOMENTUM, w))
+    step = jax.shard_map(
+        MOMENTUM.step, mesh=mesh, in_specs=(rows, specs, rows), out_specs=(specs, rows)
+    )
+    state, _ = jax.jit(step)(w, MOMENTUM.init(w), w)
+    assert distance(MOMENTUM.moments(state)["v"], w) < 0.05

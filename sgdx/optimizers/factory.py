@@ -49,7 +49,8 @@ def from_rule(
         multipliers: a tree of numbers that multiply the learning rate, leaf by leaf. Like `mask`,
             it may be a prefix of the weights, or a function from the weights to such a tree.
         state_precision: "auto" keeps float32 and float64 moments exact and gives 16-bit weights
-            bfloat16 moments; "32bit", "16bit" and "8bit" apply to all real weights.
+            bfloat16 moments; "32bit", "16bit" and "8bit" apply to all real weights. "8bit" keeps
+            16 bits for a rule or a leaf that has no 8-bit form.
         initial: the first value of each moment that does not start at zero.
         hyperparameters: those of the rule, each a number or a schedule. A bool stays a bool.
 

@@ -173,9 +173,10 @@ class Layout:
             and all(map(_trees.is_trainable, stored.values()))
         )
         weights = [like.dtype] if is_weight else map(np.dtype, "fdFD")
-        # A moment that can have scaled codes may also be in 16 bits, as earlier releases held it.
-        shapes = [like.shape, None] if self.scales_rows else [like.shape]
-        allowed = (self.dtypes_for(weight, shape) for weight in weights for shape in shapes)
+        allowed = [self.dtypes_for(weight, like.shape) for weight in weights]
+        if self.scales_rows:
+            # Earlier releases held a large leaf in 16 bits, and `shard_map` may show a small part.
+            allowed += [self.dtypes_for(np.dtype("float32")), _SCALED]
         if not is_sound or (self.precision != "auto" and found not in allowed):
             held = {name: dtype.name for name, dtype in found.items()} or "nothing"
             raise ValueError(
