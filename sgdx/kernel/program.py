@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import numpy as np
@@ -148,11 +148,12 @@ class _Inliner:
         if name in _COPIES or is_same or (name in _RESHAPES and is_uniform):
             return [operands[0]]
         if self.row_shapes and name in ("broadcast_in_dim", "reduce_max"):
-            (source,), (result,), last = eqn.invars, eqn.outvars, len(self.shape) - 1
-            if source.aval.shape == self.shape and eqn.params.get("axes") == (last,):
-                return [self.add(Op("row_max", result.aval.dtype, False, operands))]
+            source, result = (cast(ShapedArray, x.aval) for x in (*eqn.invars, *eqn.outvars))
+            last = len(self.shape) - 1
+            if source.shape == self.shape and eqn.params.get("axes") == (last,):
+                return [self.add(Op("row_max", result.dtype, False, operands))]
             is_from_rows = eqn.params.get("broadcast_dimensions") == tuple(range(last))
-            if is_from_rows and (source.aval.shape, result.aval.shape) == self.row_shapes:
+            if is_from_rows and (source.shape, result.shape) == self.row_shapes:
                 return [operands[0]]
         # A token, which orders effects, has no dtype or shape.
         dtypes = [var.aval.dtype for var in eqn.outvars if hasattr(var.aval, "dtype")]
