@@ -78,8 +78,8 @@ def run(options: argparse.Namespace) -> Results:
         }
     for rule, name, value in tqdm(DECAYS[:1] if options.quick else DECAYS, leave=False):
         exact, found = (
-            _moved(rule, *setting, steps, **{name: value})
-            for setting in (("float64", "auto"), PRECISIONS["8-bit"])
+            _moved(rule, dtype, precision, steps, **{name: value})
+            for dtype, precision in (("float64", "auto"), PRECISIONS["8-bit"])
         )
         results[f"{rule}, {name}={value}"] = {"8-bit": (found / exact).mean(axis=1)}
     return results

@@ -21,7 +21,7 @@ from sgdx.state.shardings import spread_zeros
 from sgdx.state.storage import CODES, SCALES, Precision
 
 _PAIRED = {CODES: np.dtype("uint16")}
-_SCALED = {CODES: np.dtype("uint8"), SCALES: np.dtype("float32")}
+_SCALED: dict[str, np.dtype] = {CODES: np.dtype("uint8"), SCALES: np.dtype("float32")}
 # A leaf with shorter rows or fewer elements than these would gain little from scaled codes.
 _SHORTEST_ROW, _SMALLEST_LEAF = 32, 4096
 

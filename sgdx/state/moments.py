@@ -26,12 +26,12 @@ class Rounding(NamedTuple):
 
     Attributes:
         noise: the leaf's.
-        count: the steps taken.
+        steps: how many have been taken.
         peak_decay: for a peak in 8 bits that decays as Adamax's does.
     """
 
     noise: Noise
-    count: Array
+    steps: Array
     peak_decay: paired_codes.PeakDecay | None = None
 
 
