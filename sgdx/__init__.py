@@ -46,6 +46,7 @@ from sgdx.optimizers.factory import from_rule
 from sgdx.optimizers.layerwise import adafactor, lamb, lars
 from sgdx.optimizers.matrix import muon, soap
 from sgdx.optimizers.schedule_free import schedule_free_adamw
+from sgdx.optimizers.width import width_multipliers
 from sgdx.release.train_step import train_step
 from sgdx.rows.row_grad import row_grad, row_value_and_grad
 from sgdx.rules.plan import Matrix, plan
@@ -123,4 +124,5 @@ __all__ = [
     "sweep",
     "theory",
     "train_step",
+    "width_multipliers",
 ]

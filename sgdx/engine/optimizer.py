@@ -41,7 +41,7 @@ class Direction(Link):
         layout: the rule, and how its moments are stored.
         hyperparameters: the rule's own.
         learning_rate: None for a direction.
-        weight_decay, mask, multipliers, initial: as for `from_rule`.
+        weight_decay, mask, multipliers, initial, cautious_decay: as for `from_rule`.
         masks: parameters of the rule that are 1 or 0 for each leaf, each in the forms of `mask`.
         counts_each_leaf: whether `t` leaves out the steps at which a leaf had no gradient.
     """
@@ -55,6 +55,7 @@ class Direction(Link):
     initial: Mapping[str, ArrayLike] = dataclasses.field(default_factory=dict)
     masks: Mapping[str, PyTree] = dataclasses.field(default_factory=dict)
     counts_each_leaf: bool = static(default=False)
+    cautious_decay: bool = static(default=False)
     # The names of the scalars that a subclass keeps in `State.tallies`.
     tallies: ClassVar[tuple[str, ...]] = ()
 
@@ -184,6 +185,7 @@ class Direction(Link):
 
     def _stage(self, rule: Rule) -> Bound:
         switches = scalars.switches(self.hyperparameters)
+        switches += (("cautious_decay", True),) if self.cautious_decay else ()
         return Bound(rule_stage.step, (rule, switches, self.mask is not None))
 
     def _on_matrices(self, updates: Updates, values: Values, trees: Trees) -> tuple[Updates, Trees]:

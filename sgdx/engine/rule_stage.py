@@ -13,6 +13,7 @@ from sgdx._trees import promoted
 from sgdx.engine import norms
 from sgdx.engine.scalars import Switches, Values, narrowed
 from sgdx.kernel.fuse import Arrays
+from sgdx.rules.arithmetic import decaying
 from sgdx.rules.rule import Rule, call
 from sgdx.state.moments import Rounding, StoredMoments, stored_moments
 from sgdx.state.rounding import Noise
@@ -48,6 +49,7 @@ def step(
     step = jnp.broadcast_to(step, g.shape).astype(g.dtype)
     decay = values["weight_decay"]
     if decay is not None and not rule.takes("weight_decay"):
+        w = decaying(w, step, ("cautious_decay", True) in switches)
         decayed = step - (values["lr"] * decay).astype(g.dtype) * w
         # A weight that does not decay may be infinite, as in an attention mask.
         step = jnp.where(decay == 0, step, decayed) if is_masked else decayed

@@ -13,7 +13,14 @@ from sgdx import _checks
 from sgdx._trees import PyTree
 from sgdx.engine.optimizer import Optimizer
 from sgdx.engine.scalars import Hyperparameter
-from sgdx.optimizers.factory import LearningRate, either_mask, from_rule, from_variant, with_dtype
+from sgdx.optimizers.factory import (
+    LearningRate,
+    either_mask,
+    from_rule,
+    from_variant,
+    keywords,
+    with_dtype,
+)
 from sgdx.rules import arithmetic, variants
 from sgdx.rules.variants import is_zero
 from sgdx.schedules import nadam_momentum
@@ -30,6 +37,7 @@ def sgd(
     mask: PyTree = None,
     multipliers: PyTree = None,
     state_precision: Precision = "auto",
+    cautious_decay: bool = False,
 ) -> Optimizer:
     """Gradient descent, with optax's momentum if you ask for it.
 
@@ -42,7 +50,8 @@ def sgd(
         momentum: γ, the share of the velocity that is kept.
         nesterov: whether the step is −η(g + γv), which looks a step ahead.
         accumulator_dtype: the type in which v is held, whatever `state_precision` says.
-        learning_rate, weight_decay, mask, multipliers, state_precision: as for `from_rule`.
+        learning_rate, weight_decay, mask, multipliers, state_precision, cautious_decay: as for
+            `from_rule`.
 
     References:
         Robbins and Monro, "A Stochastic Approximation Method", 1951.
@@ -52,11 +61,13 @@ def sgd(
     >>> print(f"{w:.3f}")
     0.500
     """
-    shared = learning_rate, weight_decay, mask, multipliers, state_precision
+    shared = keywords(
+        learning_rate, weight_decay, mask, multipliers, state_precision, cautious_decay
+    )
     if momentum is None:
-        return from_rule(arithmetic.SGD, *shared)
+        return from_rule(arithmetic.SGD, **shared)
     own = {"momentum": momentum, "nesterov": bool(nesterov)}
-    return with_dtype(from_variant(variants.TRACE, *shared, **own), "v", accumulator_dtype)
+    return with_dtype(from_variant(variants.TRACE, **shared, **own), "v", accumulator_dtype)
 
 
 def momentum(
@@ -67,6 +78,7 @@ def momentum(
     mask: PyTree = None,
     multipliers: PyTree = None,
     state_precision: Precision = "auto",
+    cautious_decay: bool = False,
 ) -> Optimizer:
     """Momentum, with the rate inside the velocity.
 
@@ -74,7 +86,8 @@ def momentum(
 
     Args:
         momentum: γ, the share of the velocity that is kept.
-        learning_rate, weight_decay, mask, multipliers, state_precision: as for `from_rule`.
+        learning_rate, weight_decay, mask, multipliers, state_precision, cautious_decay: as for
+            `from_rule`.
 
     References:
         Polyak, "Some methods of speeding up the convergence of iteration methods", 1964.
@@ -84,8 +97,10 @@ def momentum(
     >>> print(f"{w:.3f}")
     0.500
     """
-    shared = learning_rate, weight_decay, mask, multipliers, state_precision
-    return from_rule(arithmetic.MOMENTUM, *shared, momentum=momentum)
+    shared = keywords(
+        learning_rate, weight_decay, mask, multipliers, state_precision, cautious_decay
+    )
+    return from_rule(arithmetic.MOMENTUM, **shared, momentum=momentum)
 
 
 def nesterov(
@@ -96,6 +111,7 @@ def nesterov(
     mask: PyTree = None,
     multipliers: PyTree = None,
     state_precision: Precision = "auto",
+    cautious_decay: bool = False,
 ) -> Optimizer:
     """Nesterov's accelerated gradient.
 
@@ -106,7 +122,8 @@ def nesterov(
 
     Args:
         momentum: γ, the share of the velocity that is kept.
-        learning_rate, weight_decay, mask, multipliers, state_precision: as for `from_rule`.
+        learning_rate, weight_decay, mask, multipliers, state_precision, cautious_decay: as for
+            `from_rule`.
 
     References:
         Nesterov, "A method of solving a convex programming problem with convergence rate O(1/k²)",
@@ -117,8 +134,10 @@ def nesterov(
     >>> print(f"{w:.3f} {opt.eval_params(state, w):.3f}")
     0.050 0.500
     """
-    shared = learning_rate, weight_decay, mask, multipliers, state_precision
-    return from_rule(arithmetic.NESTEROV, *shared, momentum=momentum)
+    shared = keywords(
+        learning_rate, weight_decay, mask, multipliers, state_precision, cautious_decay
+    )
+    return from_rule(arithmetic.NESTEROV, **shared, momentum=momentum)
 
 
 def adagrad(
@@ -130,6 +149,7 @@ def adagrad(
     mask: PyTree = None,
     multipliers: PyTree = None,
     state_precision: Precision = "auto",
+    cautious_decay: bool = False,
 ) -> Optimizer:
     """Adagrad: each weight's rate falls with the sum of its squared gradients.
 
@@ -138,7 +158,8 @@ def adagrad(
     Args:
         initial_accumulator_value: the first value of G. optax's default is 0.1.
         eps: ε, which keeps the divisor above zero.
-        learning_rate, weight_decay, mask, multipliers, state_precision: as for `from_rule`.
+        learning_rate, weight_decay, mask, multipliers, state_precision, cautious_decay: as for
+            `from_rule`.
 
     References:
         Duchi, Hazan and Singer, "Adaptive Subgradient Methods for Online Learning and Stochastic
@@ -149,9 +170,11 @@ def adagrad(
     >>> print(f"{w:.3f}")
     0.900
     """
-    shared = learning_rate, weight_decay, mask, multipliers, state_precision
+    shared = keywords(
+        learning_rate, weight_decay, mask, multipliers, state_precision, cautious_decay
+    )
     initial = None if is_zero(initial_accumulator_value) else {"G": initial_accumulator_value}
-    return from_rule(arithmetic.ADAGRAD, *shared, initial, eps=eps)
+    return from_rule(arithmetic.ADAGRAD, initial=initial, **shared, eps=eps)
 
 
 def adadelta(
@@ -164,6 +187,7 @@ def adadelta(
     weight_decay_mask: PyTree = None,
     multipliers: PyTree = None,
     state_precision: Precision = "auto",
+    cautious_decay: bool = False,
 ) -> Optimizer:
     """Adadelta: the size of past steps takes the place of a rate.
 
@@ -174,7 +198,7 @@ def adadelta(
         eps: ε, which sets the size of the first steps.
         weight_decay: λ: adds −ηλθ to each step. optax's Adadelta adds λθ to g instead.
         weight_decay_mask: optax's name for `mask`.
-        learning_rate, mask, multipliers, state_precision: as for `from_rule`.
+        learning_rate, mask, multipliers, state_precision, cautious_decay: as for `from_rule`.
 
     References:
         Zeiler, "ADADELTA: An Adaptive Learning Rate Method", 2012.
@@ -185,8 +209,10 @@ def adadelta(
     0.997
     """
     mask = either_mask(weight_decay_mask, mask)
-    shared = learning_rate, weight_decay, mask, multipliers, state_precision
-    return from_rule(arithmetic.ADADELTA, *shared, rho=rho, eps=eps)
+    shared = keywords(
+        learning_rate, weight_decay, mask, multipliers, state_precision, cautious_decay
+    )
+    return from_rule(arithmetic.ADADELTA, **shared, rho=rho, eps=eps)
 
 
 def rmsprop(
@@ -204,6 +230,7 @@ def rmsprop(
     mask: PyTree = None,
     multipliers: PyTree = None,
     state_precision: Precision = "auto",
+    cautious_decay: bool = False,
 ) -> Optimizer:
     """RMSprop: each gradient is divided by its recent size.
 
@@ -218,7 +245,8 @@ def rmsprop(
         momentum: γ: the steps pass through a velocity, v ← γv + step.
         nesterov: whether that velocity looks a step ahead.
         bias_correction: whether E is corrected for its start at zero, as Adam's v is.
-        learning_rate, weight_decay, mask, multipliers, state_precision: as for `from_rule`.
+        learning_rate, weight_decay, mask, multipliers, state_precision, cautious_decay: as for
+            `from_rule`.
 
     References:
         Tieleman and Hinton, lecture 6.5 of "Neural Networks for Machine Learning", 2012.
@@ -228,14 +256,16 @@ def rmsprop(
     >>> print(f"{w:.3f}")
     0.684
     """
-    shared = learning_rate, weight_decay, mask, multipliers, state_precision
+    shared = keywords(
+        learning_rate, weight_decay, mask, multipliers, state_precision, cautious_decay
+    )
     initial = None if is_zero(initial_scale) else {"E": initial_scale}
     if eps_in_sqrt and is_zero(momentum) and not (centered or bias_correction):
-        return from_rule(arithmetic.RMSPROP, *shared, initial, decay=decay, eps=eps)
+        return from_rule(arithmetic.RMSPROP, initial=initial, **shared, decay=decay, eps=eps)
     _checks.check_hyperparameters(_checks.FRACTION if centered else _checks.DECAY, decay=decay)
     switches = map(bool, (centered, eps_in_sqrt, bias_correction, nesterov))
     rule, own = variants.rmsprop(decay, eps, momentum, *switches)
-    return from_rule(rule, *shared, initial, **own)
+    return from_rule(rule, initial=initial, **shared, **own)
 
 
 def adam(
@@ -251,6 +281,7 @@ def adam(
     mask: PyTree = None,
     multipliers: PyTree = None,
     state_precision: Precision = "auto",
+    cautious_decay: bool = False,
 ) -> Optimizer:
     """Adam: the gradients' recent mean over their recent size.
 
@@ -265,7 +296,8 @@ def adam(
         eps_root: added under the square root, as in optax.
         mu_dtype: the type in which m is held, whatever `state_precision` says.
         nesterov: whether m̂ looks a step ahead, as in `nadam` but with no momentum schedule.
-        learning_rate, weight_decay, mask, multipliers, state_precision: as for `from_rule`.
+        learning_rate, weight_decay, mask, multipliers, state_precision, cautious_decay: as for
+            `from_rule`.
 
     References:
         Kingma and Ba, "Adam: A Method for Stochastic Optimization", 2015.
@@ -275,12 +307,14 @@ def adam(
     >>> print(f"{w:.3f}")
     0.900
     """
-    shared = learning_rate, weight_decay, mask, multipliers, state_precision
+    shared = keywords(
+        learning_rate, weight_decay, mask, multipliers, state_precision, cautious_decay
+    )
     own: dict[str, Any] = {"b1": b1, "b2": b2, "eps": eps}
     if is_zero(eps_root) and not nesterov:
-        return with_dtype(from_rule(arithmetic.ADAM, *shared, **own), "m", mu_dtype)
+        return with_dtype(from_rule(arithmetic.ADAM, **shared, **own), "m", mu_dtype)
     own |= {"eps_root": eps_root, "nesterov": bool(nesterov)}
-    return with_dtype(from_rule(variants.ADAM, *shared, **own), "m", mu_dtype)
+    return with_dtype(from_rule(variants.ADAM, **shared, **own), "m", mu_dtype)
 
 
 def adamw(
@@ -296,6 +330,7 @@ def adamw(
     nesterov: bool = False,
     multipliers: PyTree = None,
     state_precision: Precision = "auto",
+    cautious_decay: bool = False,
 ) -> Optimizer:
     """AdamW: `adam` with its weight decay on by default.
 
@@ -316,6 +351,7 @@ def adamw(
         mask=mask,
         multipliers=multipliers,
         state_precision=state_precision,
+        cautious_decay=cautious_decay,
     )
 
 
@@ -329,6 +365,7 @@ def adamax(
     mask: PyTree = None,
     multipliers: PyTree = None,
     state_precision: Precision = "auto",
+    cautious_decay: bool = False,
 ) -> Optimizer:
     """Adamax: Adam with a decaying maximum for the gradients' size.
 
@@ -338,7 +375,8 @@ def adamax(
         b1: β₁, the decay rate of m.
         b2: β₂, the decay rate of u.
         eps: ε, which keeps the divisor above zero.
-        learning_rate, weight_decay, mask, multipliers, state_precision: as for `from_rule`.
+        learning_rate, weight_decay, mask, multipliers, state_precision, cautious_decay: as for
+            `from_rule`.
 
     References:
         Kingma and Ba, "Adam: A Method for Stochastic Optimization", 2015.
@@ -348,8 +386,10 @@ def adamax(
     >>> print(f"{w:.3f}")
     0.900
     """
-    shared = learning_rate, weight_decay, mask, multipliers, state_precision
-    return from_rule(arithmetic.ADAMAX, *shared, b1=b1, b2=b2, eps=eps)
+    shared = keywords(
+        learning_rate, weight_decay, mask, multipliers, state_precision, cautious_decay
+    )
+    return from_rule(arithmetic.ADAMAX, **shared, b1=b1, b2=b2, eps=eps)
 
 
 def nadam(
@@ -366,6 +406,7 @@ def nadam(
     mask: PyTree = None,
     multipliers: PyTree = None,
     state_precision: Precision = "auto",
+    cautious_decay: bool = False,
 ) -> Optimizer:
     """Nadam: Adam with Nesterov's look-ahead, and the momentum schedule that optax's lacks.
 
@@ -381,7 +422,8 @@ def nadam(
         mu_dtype: the type in which m is held, whatever `state_precision` says.
         nesterov: False leaves out the look-ahead and its schedule, which gives `adam`.
         schedule_decay: ψ, how fast μₜ rises from β₁ / 2 to β₁.
-        learning_rate, weight_decay, mask, multipliers, state_precision: as for `from_rule`.
+        learning_rate, weight_decay, mask, multipliers, state_precision, cautious_decay: as for
+            `from_rule`.
 
     References:
         Dozat, "Incorporating Nesterov Momentum into Adam", 2016.
@@ -391,14 +433,16 @@ def nadam(
     >>> print(f"{w:.3f}")
     0.869
     """
-    shared = learning_rate, weight_decay, mask, multipliers, state_precision
+    shared = keywords(
+        learning_rate, weight_decay, mask, multipliers, state_precision, cautious_decay
+    )
     own: dict[str, Any] = {"b2": b2, "eps": eps}
     own |= {"mu": nadam_momentum(b1, schedule_decay)} if nesterov else {"b1": b1}
     rule = arithmetic.NADAM if nesterov else arithmetic.ADAM
     if not is_zero(eps_root):
         rule = variants.ROOTED_NADAM if nesterov else variants.ADAM
         own["eps_root"] = eps_root
-    return with_dtype(from_rule(rule, *shared, **own), "m", mu_dtype)
+    return with_dtype(from_rule(rule, **shared, **own), "m", mu_dtype)
 
 
 def nadamw(
@@ -415,6 +459,7 @@ def nadamw(
     schedule_decay: Hyperparameter = 0.004,
     multipliers: PyTree = None,
     state_precision: Precision = "auto",
+    cautious_decay: bool = False,
 ) -> Optimizer:
     """NadamW: `nadam` with its weight decay on by default.
 
@@ -437,6 +482,7 @@ def nadamw(
         mask=mask,
         multipliers=multipliers,
         state_precision=state_precision,
+        cautious_decay=cautious_decay,
     )
 
 
@@ -454,6 +500,7 @@ def amsgrad(
     mask: PyTree = None,
     multipliers: PyTree = None,
     state_precision: Precision = "auto",
+    cautious_decay: bool = False,
 ) -> Optimizer:
     """AMSGrad: Adam with a divisor that never falls.
 
@@ -467,7 +514,8 @@ def amsgrad(
         mu_dtype: the type in which m is held, whatever `state_precision` says.
         bias_correction_mu: whether the step uses m̂, or m.
         bias_correction_nu: whether v_max follows v̂, or v.
-        learning_rate, weight_decay, mask, multipliers, state_precision: as for `from_rule`.
+        learning_rate, weight_decay, mask, multipliers, state_precision, cautious_decay: as for
+            `from_rule`.
 
     References:
         Reddi, Kale and Kumar, "On the Convergence of Adam and Beyond", 2018.
@@ -477,12 +525,14 @@ def amsgrad(
     >>> print(f"{w:.3f}")
     0.900
     """
-    shared = learning_rate, weight_decay, mask, multipliers, state_precision
+    shared = keywords(
+        learning_rate, weight_decay, mask, multipliers, state_precision, cautious_decay
+    )
     own: dict[str, Any] = {"b1": b1, "b2": b2, "eps": eps}
     if is_zero(eps_root) and bias_correction_mu and bias_correction_nu:
-        return with_dtype(from_rule(arithmetic.AMSGRAD, *shared, **own), "m", mu_dtype)
+        return with_dtype(from_rule(arithmetic.AMSGRAD, **shared, **own), "m", mu_dtype)
     own |= {"debias_m": bool(bias_correction_mu), "debias_v": bool(bias_correction_nu)}
-    optimizer = from_rule(variants.OPTAX_AMSGRAD, *shared, eps_root=eps_root, **own)
+    optimizer = from_rule(variants.OPTAX_AMSGRAD, **shared, eps_root=eps_root, **own)
     return with_dtype(optimizer, "m", mu_dtype)
 
 
@@ -499,6 +549,7 @@ def radam(
     mask: PyTree = None,
     multipliers: PyTree = None,
     state_precision: Precision = "auto",
+    cautious_decay: bool = False,
 ) -> Optimizer:
     """Rectified Adam: the step of `adam` times rₜ once ρₜ ≥ `threshold`, and −ηm̂ before.
 
@@ -513,7 +564,8 @@ def radam(
         eps_root: added under the square root, as in optax.
         threshold: the least ρₜ at which the step is adaptive.
         nesterov: whether m̂ looks a step ahead, as in `nadam` but with no momentum schedule.
-        learning_rate, weight_decay, mask, multipliers, state_precision: as for `from_rule`.
+        learning_rate, weight_decay, mask, multipliers, state_precision, cautious_decay: as for
+            `from_rule`.
 
     References:
         Liu et al., "On the Variance of the Adaptive Learning Rate and Beyond", 2020.
@@ -523,12 +575,14 @@ def radam(
     >>> print(f"{w:.3f}")
     0.800
     """
-    shared = learning_rate, weight_decay, mask, multipliers, state_precision
+    shared = keywords(
+        learning_rate, weight_decay, mask, multipliers, state_precision, cautious_decay
+    )
     own: dict[str, Any] = {"b1": b1, "b2": b2, "eps": eps}
     if is_zero(eps_root) and isinstance(threshold, int | float) and threshold == 5 and not nesterov:
-        return from_rule(arithmetic.RADAM, *shared, **own)
+        return from_rule(arithmetic.RADAM, **shared, **own)
     own |= {"eps_root": eps_root, "eps_uncorrected": False, "nesterov": bool(nesterov)}
-    return from_rule(variants.RADAM, *shared, threshold=threshold, **own)
+    return from_rule(variants.RADAM, **shared, threshold=threshold, **own)
 
 
 def lion(
@@ -541,6 +595,7 @@ def lion(
     *,
     multipliers: PyTree = None,
     state_precision: Precision = "auto",
+    cautious_decay: bool = False,
 ) -> Optimizer:
     """Lion: steps of one size, with one moment. The default weight decay is optax's.
 
@@ -550,7 +605,8 @@ def lion(
         b1: β₁, the share of m in the step.
         b2: β₂, the decay rate of m.
         mu_dtype: the type in which m is held, whatever `state_precision` says.
-        learning_rate, weight_decay, mask, multipliers, state_precision: as for `from_rule`.
+        learning_rate, weight_decay, mask, multipliers, state_precision, cautious_decay: as for
+            `from_rule`.
 
     References:
         Chen et al., "Symbolic Discovery of Optimization Algorithms", 2023.
@@ -560,5 +616,7 @@ def lion(
     >>> print(f"{w:.3f}")
     0.900
     """
-    shared = learning_rate, weight_decay, mask, multipliers, state_precision
-    return with_dtype(from_rule(arithmetic.LION, *shared, b1=b1, b2=b2), "m", mu_dtype)
+    shared = keywords(
+        learning_rate, weight_decay, mask, multipliers, state_precision, cautious_decay
+    )
+    return with_dtype(from_rule(arithmetic.LION, **shared, b1=b1, b2=b2), "m", mu_dtype)

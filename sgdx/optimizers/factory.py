@@ -13,6 +13,7 @@ from sgdx.engine import scalars
 from sgdx.engine.optimizer import Direction, Optimizer
 from sgdx.engine.scalars import Held, Hyperparameter
 from sgdx.links.plateau import OnPlateau
+from sgdx.optimizers.width import WidthMultipliers
 from sgdx.rules import variants
 from sgdx.rules.rule import Rule
 from sgdx.state.layout import Layout
@@ -37,6 +38,8 @@ def from_rule(
     multipliers: PyTree = None,
     state_precision: Precision = "auto",
     initial: Mapping[str, ArrayLike] | None = None,
+    *,
+    cautious_decay: bool = False,
     **hyperparameters: Hyperparameter,
 ) -> Optimizer:
     """The optimizer for a `Rule`. Every optimizer in sgdx is made here.
@@ -47,11 +50,14 @@ def from_rule(
         weight_decay: λ: adds −ηλθ to each step. It does not pass through the moments.
         mask: which weights decay, as a tree of bools.
         multipliers: a tree of numbers that multiply the learning rate, leaf by leaf. Like `mask`,
-            it may be a prefix of the weights, or a function from the weights to such a tree.
+            it may be a prefix of the weights, or a function from the weights to such a tree. It
+            may also be a result of `width_multipliers`.
         state_precision: "auto" keeps float32 and float64 moments exact and gives 16-bit weights
             bfloat16 moments; "32bit", "16bit" and "8bit" apply to all real weights. "8bit" keeps
             16 bits for a rule or a leaf that has no 8-bit form.
         initial: the first value of each moment that does not start at zero.
+        cautious_decay: whether to spare the elements that the step moves away from zero (Chen et
+            al., 2025).
         hyperparameters: those of the rule, each a number or a schedule. A bool stays a bool.
 
     >>> def sign_descent(g, s, lr):
@@ -60,6 +66,8 @@ def from_rule(
     >>> print(opt.step(3.0, opt.init(1.0), 1.0)[1])
     0.75
     """
+    if isinstance(multipliers, WidthMultipliers):
+        multipliers = multipliers.for_rule(rule)
     if isinstance(learning_rate, OnPlateau):
         learning_rate = learning_rate.rule
     elif _trees.is_function(learning_rate) or _trees.is_single(learning_rate):
@@ -74,6 +82,13 @@ def from_rule(
         _checks.check_hyperparameters(_checks.NON_NEGATIVE, weight_decay=weight_decay)
     elif mask is not None:
         raise ValueError("mask picks the weights that decay, but there is no weight_decay")
+    elif cautious_decay:
+        raise ValueError("cautious_decay=True changes the weight decay, but there is none")
+    if cautious_decay and rule.takes("weight_decay") and not rule.takes("cautious_decay"):
+        raise ValueError(
+            f"the rule {rule.name} applies its weight decay itself, so for cautious_decay=True it "
+            "needs a parameter cautious_decay=False"
+        )
     if isinstance(weight_decay, int | float) and weight_decay == 0:
         weight_decay = None
     if state_precision not in get_args(Precision):
@@ -90,9 +105,14 @@ def from_rule(
             {k: x for k, x in _trees.by_path(multipliers).items() if not callable(x)}
         )
     layout = Layout(rule, state_precision)
-    return Optimizer(
-        layout, prepared, learning_rate, weight_decay, mask, multipliers, dict(initial or {})
-    )
+    settings = learning_rate, weight_decay, mask, multipliers, dict(initial or {})
+    return Optimizer(layout, prepared, *settings, cautious_decay=bool(cautious_decay))
+
+
+def keywords(*values: object) -> dict[str, Any]:
+    """The arguments of `from_rule` that every optimizer has, by name."""
+    names = "learning_rate weight_decay mask multipliers state_precision cautious_decay"
+    return dict(zip(names.split(), values, strict=True))
 
 
 def direction_of(optimizer: Optimizer) -> Direction:
@@ -121,11 +141,11 @@ def with_held_decays(optimizer: Optimizer) -> Optimizer:
     return optimizer.changed(hyperparameters={**given, **{k: Held(given[k]) for k in names}})
 
 
-def from_variant(rule: Rule, *arguments: Any, **keywords: Any) -> Optimizer:
+def from_variant(rule: Rule, *arguments: Any, **named: Any) -> Optimizer:
     """`from_rule`, with other libraries' bias correction and name for a velocity."""
-    optimizer = with_held_decays(from_rule(rule, *arguments, **keywords))
+    optimizer = with_held_decays(from_rule(rule, *arguments, **named))
     # A velocity without the rate means something else, so it has another name in the state.
-    is_trace = rule.name == variants.TRACE.name or keywords.get("rate_in_velocity") is False
+    is_trace = rule.name == variants.TRACE.name or named.get("rate_in_velocity") is False
     return optimizer.with_layout(keys={"v": "trace"}) if is_trace else optimizer
 
 

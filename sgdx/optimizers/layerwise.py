@@ -10,7 +10,7 @@ from sgdx import _checks
 from sgdx._trees import PyTree
 from sgdx.engine.optimizer import Optimizer
 from sgdx.engine.scalars import Hyperparameter
-from sgdx.optimizers.factory import LearningRate, either_mask, from_rule, with_dtype
+from sgdx.optimizers.factory import LearningRate, either_mask, from_rule, keywords, with_dtype
 from sgdx.rules import layerwise
 from sgdx.state.storage import Precision
 
@@ -26,6 +26,7 @@ def lamb(
     *,
     multipliers: PyTree = None,
     state_precision: Precision = "auto",
+    cautious_decay: bool = False,
 ) -> Optimizer:
     """LAMB: Adam's direction, with each leaf's step η times as long as the leaf.
 
@@ -39,7 +40,7 @@ def lamb(
         eps: ε, which keeps the divisor above zero.
         eps_root: added under the square root.
         weight_decay: λ, which joins u before it is measured.
-        learning_rate, mask, multipliers, state_precision: as for `from_rule`.
+        learning_rate, mask, multipliers, state_precision, cautious_decay: as for `from_rule`.
 
     References:
         You et al., "Large Batch Optimization for Deep Learning: Training BERT in 76 minutes", 2020.
@@ -50,9 +51,10 @@ def lamb(
     4.500
     """
     own: dict[str, Any] = {"b1": b1, "b2": b2, "eps": eps, "eps_root": eps_root}
-    return from_rule(
-        layerwise.LAMB, learning_rate, weight_decay, mask, multipliers, state_precision, **own
+    shared = keywords(
+        learning_rate, weight_decay, mask, multipliers, state_precision, cautious_decay
     )
+    return from_rule(layerwise.LAMB, **shared, **own)
 
 
 def lars(
@@ -68,6 +70,7 @@ def lars(
     mask: PyTree = None,
     multipliers: PyTree = None,
     state_precision: Precision = "auto",
+    cautious_decay: bool = False,
 ) -> Optimizer:
     """LARS: momentum, with each leaf's gradient scaled to the length of the leaf.
 
@@ -86,7 +89,7 @@ def lars(
         nesterov: whether the step looks ahead. As in optax, `eval_params` does not undo that.
         mask: another name for `weight_decay_mask`.
         state_precision: how v is held: "auto", "32bit" or "16bit".
-        learning_rate, multipliers: as for `from_rule`.
+        learning_rate, multipliers, cautious_decay: as for `from_rule`.
 
     References:
         You, Gitman and Ginsburg, "Large Batch Training of Convolutional Networks", 2017.
@@ -100,9 +103,10 @@ def lars(
     own: dict[str, Any] = {"momentum": momentum, "trust_coefficient": trust_coefficient}
     own |= {"eps": eps, "nesterov": bool(nesterov)}
     mask = either_mask(weight_decay_mask, mask)
-    optimizer = from_rule(
-        layerwise.LARS, learning_rate, weight_decay, mask, multipliers, state_precision, **own
+    shared = keywords(
+        learning_rate, weight_decay, mask, multipliers, state_precision, cautious_decay
     )
+    optimizer = from_rule(layerwise.LARS, **shared, **own)
     is_everywhere = trust_ratio_mask is None or trust_ratio_mask is True
     return optimizer if is_everywhere else optimizer.changed(masks={"adapts": trust_ratio_mask})
 
@@ -125,6 +129,7 @@ def adafactor(
     mask: PyTree = None,
     multipliers: PyTree = None,
     state_precision: Precision = "auto",
+    cautious_decay: bool = False,
 ) -> Optimizer:
     """Adafactor: RMSprop that keeps only the means of a matrix's rows and of its columns.
 
@@ -152,7 +157,7 @@ def adafactor(
         mask: another name for `weight_decay_mask`.
         state_precision: how m and v are held: "auto", "32bit" or "16bit". r and k are never
             narrower than float32.
-        multipliers: as for `from_rule`.
+        multipliers, cautious_decay: as for `from_rule`.
 
     References:
         Shazeer and Stern, "Adafactor: Adaptive Learning Rates with Sublinear Memory Cost", 2018.
@@ -189,6 +194,7 @@ def adafactor(
         either_mask(weight_decay_mask, mask),
         multipliers,
         state_precision,
+        cautious_decay=cautious_decay,
         **own,
     )
     return optimizer if momentum is None else with_dtype(optimizer, "m", dtype_momentum)

@@ -9,7 +9,7 @@ from sgdx.engine.dependence import Effect
 from sgdx.engine.optimizer import Optimizer
 from sgdx.engine.scalars import Hyperparameter, Values, as_float
 from sgdx.engine.updates import Updates
-from sgdx.optimizers.factory import LearningRate, from_rule, with_dtype
+from sgdx.optimizers.factory import LearningRate, from_rule, keywords, with_dtype
 from sgdx.rules.schedule_free import SCHEDULE_FREE
 from sgdx.state.format import State
 from sgdx.state.storage import Precision
@@ -55,6 +55,7 @@ def schedule_free_adamw(
     mask: PyTree = None,
     multipliers: PyTree = None,
     state_precision: Precision = "auto",
+    cautious_decay: bool = False,
 ) -> Optimizer:
     """Schedule-Free AdamW: averaging in place of a decaying rate, so a run needs no set length.
 
@@ -73,7 +74,7 @@ def schedule_free_adamw(
         weight_lr_power: the power in wₜ.
         state_dtype: the type in which z − y is held, whatever `state_precision` says.
         state_precision: how the moments are held: "auto", "32bit" or "16bit".
-        learning_rate, mask, multipliers: as for `from_rule`.
+        learning_rate, mask, multipliers, cautious_decay: as for `from_rule`.
 
     References:
         Defazio et al., "The Road Less Scheduled", 2024.
@@ -88,9 +89,11 @@ def schedule_free_adamw(
     shared["weight_lr_power"] = weight_lr_power
     _checks.check_numbers(_checks.NON_NEGATIVE, **shared)
     _checks.check_numbers(_checks.FRACTION, b1=b1)
-    common = learning_rate, weight_decay, mask, multipliers, state_precision
+    common = keywords(
+        learning_rate, weight_decay, mask, multipliers, state_precision, cautious_decay
+    )
     optimizer = with_dtype(
-        from_rule(SCHEDULE_FREE, *common, b1=b1, b2=b2, eps=eps), "lead", state_dtype
+        from_rule(SCHEDULE_FREE, **common, b1=b1, b2=b2, eps=eps), "lead", state_dtype
     )
     hyperparameters = {**optimizer.hyperparameters, **shared}
     return optimizer.changed(hyperparameters=hyperparameters).recast(ScheduleFree)

@@ -9,9 +9,21 @@ from jax import Array
 from sgdx.rules.rule import Decay, Moments, Rule, sqrt, square
 
 
-def with_decay(x: Array, w: Array, weight_decay: Array | None) -> Array:
+def with_decay(x: Array, w: Array, weight_decay: Array | None, is_cautious: bool = False) -> Array:
     """x + λw. A weight that does not decay may be infinite, as in an attention mask."""
-    return x if weight_decay is None else jnp.where(weight_decay == 0, x, x + weight_decay * w)
+    if weight_decay is None:
+        return x
+    return jnp.where(weight_decay == 0, x, x + weight_decay * decaying(w, -x, is_cautious))
+
+
+def decaying(w: Array, step: Array, is_cautious: bool) -> Array:
+    """The weight or, for cautious decay, those of its elements that the step does not grow."""
+    if not is_cautious:
+        return w
+    if jnp.iscomplexobj(w):
+        return jnp.where((step * jnp.sign(w).conj()).real > 0, 0, w)
+    # Not the sign of their product, which may underflow.
+    return jnp.where(jnp.where(w < 0, -step, step) > 0, 0, w)
 
 
 def sgd(g: Array, s: Moments, lr: Array) -> Array:

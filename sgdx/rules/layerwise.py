@@ -46,11 +46,12 @@ def lamb(
     eps_root: ArrayLike,
     weight_decay: Array | None,
     norm_of: Norm,
+    cautious_decay: bool = False,
 ) -> Array:
     s.m = b1.average(s.m, g)
     s.v = b2.average(s.v, square(g))
     u = b1.debias(s.m) / (sqrt(b2.debias(s.v) + eps_root) + eps)
-    u = arithmetic.with_decay(u, w, weight_decay)
+    u = arithmetic.with_decay(u, w, weight_decay, cautious_decay)
     return -lr * trust_ratio(norm_of(w), norm_of(u)) * u
 
 
@@ -66,8 +67,9 @@ def lars(
     weight_decay: Array | None,
     norm_of: Norm,
     adapts: ArrayLike = 1,
+    cautious_decay: bool = False,
 ) -> Array:
-    u = arithmetic.with_decay(g, w, weight_decay)
+    u = arithmetic.with_decay(g, w, weight_decay, cautious_decay)
     ratio = jnp.where(adapts, trust_ratio(norm_of(w), norm_of(u), trust_coefficient, eps), 1)
     return (arithmetic.nesterov if nesterov else arithmetic.momentum)(u, s, lr * ratio, momentum)
 
@@ -136,6 +138,7 @@ def adafactor(
     norm_of: Norm,
     threshold: Array | None = None,
     like_optax: bool = False,
+    cautious_decay: bool = False,
 ) -> Array:
     rest = jnp.maximum(t - decay_offset, 1) ** -decay_rate
     u = _clipped(
@@ -147,7 +150,7 @@ def adafactor(
         u = s.m
     if decay_has_rate and weight_decay is not None:
         weight_decay = lr * weight_decay
-    return -arithmetic.with_decay(u, w, weight_decay)
+    return -arithmetic.with_decay(u, w, weight_decay, cautious_decay)
 
 
 def _relative_rate(lr: Array, t: Array, scale: Array, least_scale: Array) -> Array:

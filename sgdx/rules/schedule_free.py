@@ -21,9 +21,10 @@ def schedule_free(
     eps: Array,
     weight_decay: Array | None,
     c: ArrayLike = 1.0,
+    cautious_decay: bool = False,
 ) -> Array:
     s.v = b2.average(s.v, square(g))
-    u = with_decay(g / (sqrt(b2.debias(s.v)) + eps), w, weight_decay)
+    u = with_decay(g / (sqrt(b2.debias(s.v)) + eps), w, weight_decay, cautious_decay)
     lead = s.lead - lr * b1 * u
     s.lead = lead - c * lead
     return c * lead - lr * (1 - b1) * u
