@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import sgdx
 from sgdx import ports
-from sgdx.convert import format_1, format_2
+from sgdx.convert import format_2
 from tests.common import cpu_mesh, make, normal, repeat, run, through_xla, via_update, wide
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
@@ -30,14 +30,12 @@ def average(g, s, lr, b):
 
 
 OPTIMIZERS = {
-    "lion": lambda **k: sgdx.lion(0.01, **k),
     "muon": lambda **k: sgdx.muon(0.01, **k),
     "port": lambda **k: ports.optax.sgd(0.01, 0.9, **k),
-    "port's lion": lambda **k: ports.optax.lion(0.01, **k),
     "lars": lambda **k: sgdx.lars(1.0, **k),
     "torch": lambda **k: ports.torch.SGD(0.01, momentum=0.9, **k),
     "own": lambda **k: sgdx.from_rule(
-        sgdx.Rule(average, {"scales": "signed"}, ("b",)), 1, b=0.9, **k
+        sgdx.Rule(average, {"scales": "signed"}, ("b",), is_linear=True), 1, b=0.9, **k
     ),
     "wrapped": lambda **k: sgdx.apply_if_finite(sgdx.MultiSteps(sgdx.nesterov(0.01, **k), 2), 1),
 }
@@ -136,7 +134,7 @@ def test_orbax_restores_it_and_optax_takes_it_over(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["lion", "muon", "port"])
+@pytest.mark.parametrize("name", ["muon", "port"])
 def test_a_state_that_0_2_held_in_16_bits_carries_on(name):
     """Release 0.2.0 wrote the file, after three steps with `GRADS` under "8bit"."""
     path = Path(__file__).parent / "saved_states" / "format_2_8bit_momentum.pickle"
@@ -147,10 +145,16 @@ def test_a_state_that_0_2_held_in_16_bits_carries_on(name):
     exact = OPTIMIZERS[name](state_precision="32bit")
     found, before = (momentum_in(sgdx.convert_state(x, exact, WEIGHTS)) for x in (state, saved))
     assert distance(found, before) < 0.05
-    if name == "lion":
-        unchanged = opt.step(GRADS, saved, WEIGHTS)[0].moments["m"]["kernel"]
-        assert distance(unchanged, (1 - 0.99**4) * GRADS["kernel"]) < 0.01
-        assert format_1.template(opt, WEIGHTS).moments["lion"]["m"]["kernel"].dtype == jnp.uint16
+    if name == "muon":
+        # As it is, it goes on in 16 bits.
+        assert momentum_in(opt.step(GRADS, saved, WEIGHTS)[0]).dtype == jnp.bfloat16
+
+
+def test_a_rule_that_8_bits_would_bias_keeps_16_or_is_refused():
+    assert momentum_in(jax.eval_shape(sgdx.lion(**EIGHT).init, WEIGHTS)).dtype == jnp.bfloat16
+    opt, w = sgdx.adamax(**EIGHT), jnp.ones((3, 2))
+    with pytest.raises(ValueError, match="8-bit moments cannot work on some rows"):
+        opt.step(w[:1], opt.init(w), w, rows=np.array([0]))
 
 
 @pytest.mark.usefixtures("on_a_cpu")
@@ -193,10 +197,10 @@ def test_on_a_mesh_the_scales_lie_with_their_rows(kind, over):
     sharding = jax.NamedSharding(
         cpu_mesh((2, 2), ("x", "y"), kind), jax.P(None if over else "x", "y")
     )
-    opt, alone = make("lion", **EIGHT), normal((64, 64))
+    opt, alone = make("nesterov", **EIGHT), normal((64, 64))
     w = jax.device_put(alone, sharding)
     placed = sgdx.state_shardings(opt, w, over=over)
-    assert placed.moments["m_scales"].shard_shape((64,)) == (32,)
+    assert placed.moments["v_scales"].shard_shape((64,)) == (32,)
     outputs = {"out_shardings": (placed, sharding)} if over else {}
     first = jax.device_put(opt.init(w), placed) if over else opt.init(w)
     found = jax.jit(opt.step, **outputs)(w, first, w)

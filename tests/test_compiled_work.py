@@ -14,7 +14,7 @@ import optax
 import pytest
 
 import sgdx
-from experiments.benchmark import h100, hlo, meshes
+from experiments.benchmark import h100, hlo, meshes, releasing
 from tests.common import normal, through_xla
 
 pytestmark = pytest.mark.usefixtures("on_a_cpu", "quick_compilation")
@@ -120,3 +120,11 @@ def test_muon_holds_and_sends_little_on_h100s():
     assert cost.temporaries <= 4.5
     # Two bytes there and back, of which 3/4 and then 1/2 leave the device, and the padding.
     assert 5 <= cost.sent <= 10
+
+
+@needs_h100_extra
+def test_train_step_holds_no_whole_stack_on_an_h100(monkeypatch):
+    monkeypatch.setattr(releasing, "TOKENS", 8)
+    opt, model = releasing.RECIPES["8-bit muon"](), releasing.LARGE._replace(words=1000)
+    with jax.default_matmul_precision(None):
+        assert releasing.peak_on_h100(releasing.released(opt), opt.init, model) < 3.4

@@ -22,7 +22,7 @@ def densely(rows):
 
 @pytest.mark.parametrize(
     ("rule", "precision"),
-    [(rule, "auto") for rule in RULES] + [("adam", "8bit"), ("adamax", "8bit")],
+    [(rule, "auto") for rule in RULES] + [("adam", "8bit")],
 )
 def test_touched_rows_get_the_dense_result_and_the_rest_stay(rule, precision):
     opt = make(rule, state_precision=precision, weight_decay=0.1)

@@ -38,7 +38,7 @@ RECIPES: dict[str, Callable[[], Any]] = {
 }
 
 
-def _released(opt: Any) -> Callable[..., Any]:
+def released(opt: Any) -> Callable[..., Any]:
     step = sgdx.train_step(decoder.loss, opt)
     return lambda tokens, state, params: step(state, params, tokens)[:2]
 
@@ -60,7 +60,7 @@ def _timed(model: Decoder, dtype: str, is_clipped: bool, count: int, quick: bool
     params, opt = model.init(jax.random.key(0), dtype), adamw(sgdx, is_clipped)
     theirs, state = contenders.with_master_weights(adamw(optax, is_clipped), params)
     entrants = {
-        "train_step": (_released(opt), opt.init(params)),
+        "train_step": (released(opt), opt.init(params)),
         "step": (_after_grad(opt.step), opt.init(params)),
         "optax": (_after_grad(theirs), state),
     }
@@ -103,7 +103,7 @@ def peak(options: Namespace) -> Iterator[Row]:
     unrolled = model._replace(is_scanned=False)
     for name, own in [*((name, model) for name in RECIPES), ("8-bit adamw", unrolled)]:
         opt = RECIPES[name]()
-        steps = {"train_step": _released(opt), "grad and step": _after_grad(opt.step)}
+        steps = {"train_step": released(opt), "grad and step": _after_grad(opt.step)}
         row: Row = {"recipe": name, "scanned": own.is_scanned}
         yield row | {column: peak_on_h100(f, opt.init, own) for column, f in steps.items()}
 

@@ -32,7 +32,7 @@ SETTINGS: dict[str, tuple[str, Callable[[float], Any]]] = {
     "bfloat16, optax": ("bfloat16", optax.adam),
 }
 # The rules of one moment, each with its rate, and the weights and state that they are tried with.
-MOMENTUM_RATES = {"muon": 0.02, "lion": 0.002, "nesterov": 0.1}
+MOMENTUM_RATES = {"muon": 0.02, "nesterov": 0.1}
 MOMENTUM_SETTINGS = {"float32": ("float32", "32bit"), "bfloat16, 8-bit": ("bfloat16", "8bit")}
 PARTS = ("adam", "momentum")
 

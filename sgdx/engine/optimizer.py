@@ -117,6 +117,8 @@ class Direction(Link):
             updates.require_unsplit(rule.name)
         values, after = self.next_scalars(updates, state)
         if CODES in trees and "peak" in rule.moments.values() and "b2" in rule.decays:
+            # Its rounding is unbiased only if every element decays at every step.
+            updates.require_dense(f"{rule.name} with 8-bit moments")
             values[rule_stage.PEAK_DECAY] = self._peak_decay(values["b2"], after)
         after = updates.unless_skipped(after._replace(moments={}), state._replace(moments={}))
         moments: Trees

@@ -48,7 +48,8 @@ class Rule:
         scope: with "matrix", `function` and `shapes` see one matrix at a time, with a row for each
             input. `by_plan` finds the matrices in a model.
         is_linear: whether the step is linear in the gradients. An infinite gradient then reaches
-            the weight by itself, so the engine need not check for one.
+            the weight by itself, so the engine need not check for one. A single signed moment can
+            then be held in 8 bits.
 
     >>> def heavy_sign(g, s, lr, b):
     ...     s.m = b.average(s.m, g)

@@ -68,7 +68,7 @@ def state_shardings(
         for w in (weights[path[i:]] for i in range(len(path) + 1) if path[i:] in weights):
             # L-BFGS keeps a history, with an axis before those of the weight.
             extra = x.ndim - np.ndim(w)
-            if is_part or x.shape[extra:] == np.shape(w):
+            if (is_part and not extra) or x.shape[extra:] == np.shape(w):
                 own = getattr(w, "sharding", None)
                 own = own if isinstance(own, NamedSharding) else replicated
                 own = _fitted(own.update(spec=P(*[None] * extra, *own.spec)), x.shape)

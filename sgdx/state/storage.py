@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array
 
 from sgdx._trees import is_16_bit
+from sgdx.rules.layerwise import LARS
 from sgdx.rules.orthogonal import Orthogonalizing
 from sgdx.rules.rule import Kind, Rule
 from sgdx.rules.variants import OPTAX_TRACE
@@ -30,8 +31,12 @@ def has_codes(rule: Rule) -> bool:
 
 
 def has_scaled_codes(rule: Rule) -> bool:
-    """Whether the rule has a single, signed moment, and updates it in the weight's own shape."""
-    in_place = rule.scope == "leaf" or isinstance(rule.function, Orthogonalizing)
+    """Whether the rule has a single, signed moment, and updates it in the weight's own shape.
+
+    Rounding is unbiased, and so is a step that is linear in the moment. Lion's sign is not.
+    """
+    is_linear = rule.scope == "leaf" and (rule.is_linear or rule == LARS)
+    in_place = is_linear or isinstance(rule.function, Orthogonalizing)
     return [*map(is_signed, rule.moments.values())] == [True] and in_place and not rule.shapes
 
 

@@ -52,8 +52,6 @@ def trace(
 
 
 def ema(decay: Hyperparameter, dtype: DTypeLike | None, precision: Precision) -> Link:
-    # This is Adafactor's momentum, which has 16 bits at the least in `sgdx.adafactor` too.
-    precision = "16bit" if precision == "8bit" else precision
     optimizer = from_rule(variants.OPTAX_EMA, 1.0, state_precision=precision, decay=decay)
     return with_record(with_dtype(optimizer, "m", dtype), optax.EmaState, m="ema")
 
