@@ -95,20 +95,41 @@ def test_init_shards_the_state_on_h100s():
         assert held / 1e9 == pytest.approx(gigabytes, abs=0.002)
 
 
-@needs_h100_extra
-@pytest.mark.parametrize("library", [sgdx, optax])
-def test_a_step_that_may_be_skipped_stays_sharded_on_h100s(library):
-    w = meshes.weights(meshes.Decoder(1, 256, 256, 256), h100.mesh_of(fsdp=8))["q"]
-    opt = sgdx.apply_if_finite(library.adam(1e-3), 3)
+def step_on_h100s(opt, method="step"):
+    """Checks that a step leaves its arrays sharded. Gives its temporaries, in bytes a weight."""
+    w = meshes.weights(meshes.Decoder(1, 2048, 2048, 2048), h100.mesh_of(fsdp=8))["q"]
     state = jax.tree.map(
         lambda x, sharding: x.update(sharding=sharding),
         jax.eval_shape(opt.init, w),
         sgdx.state_shardings(opt, w),
     )
-    step = h100.compile_for_h100(jax.jit(opt.step, donate_argnums=(1, 2)), w, state, w)
-    for found, x in zip(*map(jax.tree.leaves, (step.output_shardings, (state, w))), strict=True):
+    jitted = jax.jit(getattr(opt, method), donate_argnums=(1, 2) if method == "step" else 1)
+    step = h100.compile_for_h100(jitted, w if method == "step" else w.update(dtype="f"), state, w)
+    like = (state, w) if method == "step" else (w, state)
+    for found, x in zip(*map(jax.tree.leaves, (step.output_shardings, like)), strict=True):
         assert found.is_equivalent_to(x.sharding, x.ndim)
-    assert "all-gather" not in step.as_text()
+    assert hlo.sent(step.as_text(), 8) < 1000
+    return step.memory_analysis().temp_size_in_bytes / (w.size / 8)
+
+
+@needs_h100_extra
+@pytest.mark.parametrize(
+    ("opt", "method"),
+    [
+        (sgdx.apply_if_finite(sgdx.adam(1e-3), 3), "step"),
+        (sgdx.apply_if_finite(optax.adam(1e-3), 3), "step"),
+        (sgdx.ports.optax.MultiSteps(sgdx.ports.optax.sgd(1e-3), 2), "step"),
+        (sgdx.MultiSteps(sgdx.clip_by_global_norm(1.0), 2), "update"),
+    ],
+)
+def test_a_step_that_may_be_skipped_stays_sharded_on_h100s(opt, method):
+    # A whole float32 array on each device would make 32.
+    assert step_on_h100s(opt, method) < 16
+
+
+@needs_h100_extra
+def test_recording_norms_copies_no_weight_on_h100s():
+    assert step_on_h100s(sgdx.chain(sgdx.adamw(1e-3), sgdx.record_norms())) < 0.1
 
 
 @needs_h100_extra

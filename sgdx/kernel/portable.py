@@ -70,9 +70,10 @@ def through_xla(spec: PassSpec, functions: Sequence[FlatFunction], *operands: Ar
         outputs = jax.tree.leaves(function(*own, *picked, index))[: spec.num_outputs]
         if not spec.writes:
             return outputs
-        written = zip(spec.writes, outputs, strict=True)
-        pairs = [(i, jnp.sqrt(x.sum()) if i in spec.norms else x) for i, x in written]
-        return [_put(arrays[i], ids, x) if i in spec.tables else x for i, x in pairs]
+        written = dict(zip(spec.writes, outputs, strict=True))
+        sums = _each_sum([written[i] for i in sorted(spec.norms)])
+        written.update(zip(sorted(spec.norms), map(jnp.sqrt, sums), strict=True))
+        return [_put(arrays[i], ids, x) if i in spec.tables else x for i, x in written.items()]
 
     def run() -> list[Array]:
         by_leaf = list(map(run_leaf, functions, spec.positions, leaves))
@@ -85,11 +86,27 @@ def through_xla(spec: PassSpec, functions: Sequence[FlatFunction], *operands: Ar
             return [jnp.zeros_like(x) for x in jax.eval_shape(run)]
         return [leaf[i] for leaf in leaves for i in spec.writes]
 
+    def placed(results: list[Array]) -> list[Array]:
+        olds = [(leaf, i) for leaf in leaves for i in spec.writes]
+        return [_placed(*old, x) for old, x in zip(olds, results, strict=True)] if olds else results
+
     if not spec.is_conditional:
         return run()
     # Without the barrier, XLA would turn a conditional of cheap operations into a select.
-    results = lax.cond(when, lambda: lax.optimization_barrier(run()), skip)
-    return [*map(lying_like, skip(), results)] if spec.writes else results
+    # The results are placed in the branch too, where a constant one would be replicated.
+    return placed(lax.cond(when, lambda: lax.optimization_barrier(placed(run())), skip))
+
+
+def _placed(arrays: Sequence[Array], written: int, new: Array) -> Array:
+    """A conditional's result, sharded like the one of a leaf's arrays that it replaces."""
+    old = jax.typeof(arrays[written]).sharding
+    if old.mesh.explicit_axes and jax.typeof(new).sharding != old:
+        # The branches must agree, though a state may be split further than its weight.
+        new = jax.sharding.reshard(new, old)
+    new = lying_like(arrays[written], new)
+    # The last array may be zeros that only receive the result, and have no sharding of their own.
+    may_be_zeros = written == len(arrays) - 1 and arrays[0].shape == new.shape
+    return lying_like(arrays[0], new) if may_be_zeros else new
 
 
 @jax.jit
@@ -98,6 +115,17 @@ def _scalars_of_leaf(scalars: Sequence[Array], position: Array) -> list[Array]:
     # a constant. Leaves of one shape can then share their machine code.
     index = lax.optimization_barrier(position)
     return [lax.dynamic_index_in_dim(x, index, keepdims=False) if x.ndim else x for x in scalars]
+
+
+def _each_sum(arrays: Sequence[Array]) -> Sequence[Array]:
+    """The sum of each of these arrays, which have one shape."""
+    if len(arrays) < 2 or jax.default_backend() == "cpu":
+        return [x.sum() for x in arrays]
+    # XLA for GPUs copies a weight that enters two reductions, so the sums share one.
+    zeros = [np.zeros((), x.dtype) for x in arrays]
+    return lax.reduce(
+        list(arrays), zeros, lambda a, b: [*map(lax.add, a, b)], range(arrays[0].ndim)
+    )
 
 
 def _total(arrays: Sequence[Array]) -> Array:

@@ -61,7 +61,7 @@ def record_norms() -> Link:
 
     First in a chain it measures the gradients, and last it measures the steps. A step is measured
     before it is rounded, and a weight before it is stepped. The sums join the pass that is under
-    way, so they read no more memory. The state has them as `update_norms` and `weight_norms`.
+    way, so no update is stored for them. The state has them as `update_norms` and `weight_norms`.
 
     >>> opt, w = sgdx.chain(sgdx.sgd(0.5), record_norms()), {"w": jnp.array([3.0, 4.0])}
     >>> state, w = opt.step(w, opt.init(w), w)
