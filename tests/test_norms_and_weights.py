@@ -38,7 +38,10 @@ def test_recording_takes_no_pass_and_changes_no_step():
     plain, opt = sgdx.adam(0.1), sgdx.chain(sgdx.adam(0.1), sgdx.record_norms())
     lowered = jax.jit(opt.step).lower(w, opt.init(w), w)
     assert lowered.as_text().count("stablehlo.custom_call") == 1
-    assert (lowered.compile()(w, opt.init(w), w)[1] == plain.step(w, plain.init(w), w)[1]).all()
+    found, wanted = lowered.compile()(w, opt.init(w), w)[1], plain.step(w, plain.init(w), w)[1]
+    # float32's last bit may differ, and now and then that sends a weight to its other neighbour.
+    assert (found != wanted).mean() < 1e-3
+    assert_allclose(wide(found), wide(wanted), rtol=2**-7, atol=1e-7)
 
 
 def test_each_run_keeps_its_last_real_step_and_a_frozen_weight_is_measured():
