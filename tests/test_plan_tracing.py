@@ -133,8 +133,22 @@ def test_the_head_is_found_before_resizing_and_in_a_loss_with_derivatives():
     def slopes(p):
         return jax.grad(lambda x: network(p, x).sum())(X)
 
-    for model in resized, slopes:
+    def jacobian(p):
+        return jax.jacfwd(lambda x: network(p, x))(X[0])
+
+    for model in resized, slopes, jacobian:
         assert roles(model, a=(8, 8), b=(8, 3)) == ["dense", "head"]
+
+
+@pytest.mark.parametrize("look_up", [lambda t, i: t[i], lambda t, i: jax.nn.one_hot(i, 9) @ t])
+def test_a_head_whose_tokens_are_fed_back_is_still_the_head(look_up):
+    def rollout(p):
+        def next_tokens(ids, _):
+            return (jnp.tanh(look_up(p["a"], ids) @ p["b"]) @ p["c"]).argmax(-1), None
+
+        return lax.scan(next_tokens, jnp.arange(5), length=3)
+
+    assert roles(rollout, a=(9, 8), b=(8, 8), c=(8, 9)) == ["embedding", "dense", "head"]
 
 
 def test_a_weight_that_cannot_be_followed_is_read_by_name():

@@ -14,12 +14,14 @@ def read(uses: Uses, names: Names, path: Path) -> Reading | None:
     shape, facts = names.shapes[path], uses.facts
     if sum(size > 1 for size in shape) < 2:
         return "adamw", "vector"
-    if "table" in facts:
+    if "table" in facts or _is_looked_up(uses.products):
         # Each token looks up its expert's bias, too.
         return "adamw", "vector" if names.is_bias(path) or names.is_gain(path) else "embedding"
     if not uses.products and ("lost" in facts or "used" not in facts):
         return names.read(path)
-    products = [x for x in uses.products if any(x.inputs) and any(x.outputs)]
+    products = [
+        x for x in uses.products if x.kind != "one-hot" and any(x.inputs) and any(x.outputs)
+    ]
     if not products or "added" in facts:
         return "adamw", "embedding" if names.is_table(path) else "vector"
     if products[0].kind == "depthwise":
@@ -30,6 +32,12 @@ def read(uses: Uses, names: Names, path: Path) -> Reading | None:
     # A weight may be used again transposed, as in a tied autoencoder.
     sides = {x and frozenset(x[0].axes(shape)[1:]) for x in readings}
     return readings[0] if len(sides) == 1 and readings[0] else names.read(path)
+
+
+def _is_looked_up(products: list[Product]) -> bool:
+    """Whether one-hot vectors pick rows, and are not just a Jacobian's basis beside real inputs."""
+    of_data = {x.inputs for x in products if x.kind != "one-hot"}
+    return any(x.inputs not in of_data for x in products)
 
 
 def _as_matrix(product: Product, uses: Uses, path: Path, shape: Shape) -> tuple[Matrix, str] | None:

@@ -16,7 +16,10 @@ from sgdx.rules.rule import Shape
 
 
 class Product(NamedTuple):
-    """One multiplication by a weight. Each side has the weight's axes in each of its dimensions."""
+    """One multiplication by a weight. Each side has the weight's axes in each of its dimensions.
+
+    Its kind is "dense", "convolution", "depthwise", or "one-hot" if the other factor is.
+    """
 
     inputs: tuple[Shape, ...]
     outputs: tuple[Shape, ...]
@@ -34,7 +37,7 @@ class Uses:
         facts: any of
             "used"       some operation reads it
             "lost"       it enters an operation that cannot be followed
-            "table"      rows are looked up in it
+            "table"      rows are looked up in it by index
             "added"      it is added to activations
             "followed"   another matrix comes after it
             "attention"  its output enters attention, or its input comes from there
@@ -334,7 +337,9 @@ class _Walk:
         # Whole matrices may be picked from a stack, as experts are.
         tables = [view for view in views if not view.is_matrix]
         self.note("table", tables)
-        result = _merged([x, indices._replace(kinds=frozenset())]).having(set(views) - set(tables))
+        # The layer that chose a table's rows may be a head whose tokens are fed back.
+        chosen_by = _Value() if tables else indices._replace(kinds=frozenset())
+        result = _merged([x, chosen_by]).having(set(views) - set(tables))
         return result._replace(kinds=result.kinds | _ACTIVATION) if tables else result
 
     def convolution(self, eqn: JaxprEqn, x: _Value, kernel: _Value) -> _Value:
@@ -390,14 +395,14 @@ class _Walk:
         ]
         # In x @ (a @ b), the inputs of a are those that are not summed here.
         inputs, outputs = sides[::-1] if other.weights and i == 0 else sides
-        self.uses[view.weight].products.append(Product(inputs, outputs, "dense"))
-        self.note("table", [view] if "one-hot" in other.kinds else ())
+        kind = "one-hot" if "one-hot" in other.kinds else "dense"
+        self.uses[view.weight].products.append(Product(inputs, outputs, kind))
         self.note("attention", [view] if "attended" in other.kinds else ())
         for earlier in other.products if view.axes(dot.batch[i]) else ():
             self.uses[earlier.weight].batched.update(earlier.axes(dot.batch[1 - i]))
 
     def layer_output(self, x: _Value, matrix: _Value, views: list[View]) -> _Value:
-        self.note("followed", x.layers)
+        self.note("followed", () if "one-hot" in x.kinds else x.layers)
         # A loss that holds derivatives uses the head again, transposed, and other layers after it.
         used = {view.weight: self.uses[view.weight].products for view in matrix.weights}
         forward = {weight for weight, own in used.items() if own[-1].inputs != own[0].outputs}
