@@ -107,10 +107,24 @@ def _shapes_of_state(
     return jax.eval_shape(init, params), own_shaped, parts
 
 
-def spread(mesh: Any, shape: Shape) -> NamedSharding:
-    """Over as much of the mesh as divides the shape. The first dimensions are preferred."""
+def spread(mesh: Any, shape: Shape, dimensions: Shape | None = None) -> NamedSharding:
+    """Over as much of the mesh as divides these dimensions, or any. The first are preferred."""
     names = (name for name, size in mesh.shape.items() if size > 1)
-    return _split(NamedSharding(mesh, P()), shape, names, range(len(shape)))
+    return _split(NamedSharding(mesh, P()), shape, names, dimensions or range(len(shape)))
+
+
+def by_matrix(mesh: Any, shape: Shape, stack: Shape) -> NamedSharding | None:
+    """An equal share of a stack's matrices for each device; None if there is no such share."""
+    if not stack or not is_shared(mesh):
+        return None
+    sharding = spread(mesh, shape, stack)
+    devices = math.prod(mesh.shape[name] for name in jax.tree.leaves(tuple(sharding.spec)))
+    return sharding if devices == mesh.size else None
+
+
+def moments_by_matrix(mesh: Any, shape: Shape, stack: Shape) -> NamedSharding | None:
+    """`by_matrix`, but None on a mesh with both kinds of axis, where `jit(init)` cannot do it."""
+    return None if mesh.explicit_axes and mesh.auto_axes else by_matrix(mesh, shape, stack)
 
 
 def _split(
@@ -147,19 +161,33 @@ def sharding_of_part(w: Array | jax.ShapeDtypeStruct, shape: Shape) -> NamedShar
     return _fitted(sharding, shape) if isinstance(sharding, NamedSharding) else None
 
 
-def spread_zeros(w: Any, dtype: np.dtype, shape: Shape) -> Array:
-    """Zeros of any shape, spread over the mesh of a weight."""
+def _shared_mesh(w: Any) -> Any:
+    """A weight's mesh; None unless JAX shares arrays out among its devices."""
     is_traced = isinstance(w, jax.core.Tracer)
     sharding = jax.typeof(w).sharding if is_traced else getattr(w, "sharding", None)
-    if not isinstance(sharding, NamedSharding) or not is_shared(sharding.mesh):
+    is_on_mesh = isinstance(sharding, NamedSharding) and is_shared(sharding.mesh)
+    return sharding.mesh if sharding and is_on_mesh else None
+
+
+def zeros_by_matrix(w: Any, dtype: np.dtype, shape: Shape, stack: Shape) -> Array:
+    """Zeros, divided along these axes if the devices divide them, and else placed like `w`."""
+    if stack and (mesh := _shared_mesh(w)) and moments_by_matrix(mesh, shape, stack):
+        return spread_zeros(w, dtype, shape, stack)
+    return zeros_like(w, dtype, shape)
+
+
+def spread_zeros(w: Any, dtype: np.dtype, shape: Shape, dimensions: Shape | None = None) -> Array:
+    """Zeros of any shape, spread over the mesh of a weight."""
+    if (mesh := _shared_mesh(w)) is None:
         return jnp.zeros(shape, dtype)
-    mesh, sharding = sharding.mesh, spread(sharding.mesh, shape)
-    if not is_traced:
+    sharding = spread(mesh, shape, dimensions)
+    if not isinstance(w, jax.core.Tracer):
         return jnp.zeros(shape, dtype, device=sharding)
     # Made from the weight, or `jit` would drop that argument, and with it the mesh's devices.
     zeros = jnp.broadcast_to(zeros_like(w, dtype).sum(), shape)
     if mesh.explicit_axes:
-        explicit = _split(sharding.update(spec=P()), shape, mesh.explicit_axes, range(len(shape)))
+        order = dimensions or range(len(shape))
+        explicit = _split(sharding.update(spec=P()), shape, mesh.explicit_axes, order)
         return jax.sharding.reshard(zeros, explicit if mesh.auto_axes else sharding)
     return jax.lax.with_sharding_constraint(zeros, sharding)
 
