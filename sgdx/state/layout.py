@@ -1,6 +1,7 @@
 """`Layout`: the names, shapes and types under which a state holds a rule's moments."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping
 
@@ -15,9 +16,8 @@ from sgdx._trees import Path, PyTree, is_16_bit
 from sgdx.rules.plan import Matrix
 from sgdx.rules.rule import Rule, Shape
 from sgdx.state import storage
-from sgdx.state.format import zeros_like
 from sgdx.state.moments import assigned
-from sgdx.state.shardings import spread_zeros
+from sgdx.state.shardings import spread_zeros, zeros_by_matrix
 from sgdx.state.storage import CODES, SCALES, Precision
 
 _PAIRED = {CODES: np.dtype("uint16")}
@@ -122,6 +122,12 @@ class Layout:
             )
         return Matrix()
 
+    def divided_axes(self, path: Path, weight: Shape) -> Shape:
+        """The axes of a stack along which a mesh may divide all the moments, as it does bases."""
+        # An iterate is worked out from the moments and the weight together.
+        is_divided = self.rule.scope == "matrix" and self.rule.shapes and not self.rule.iterate
+        return self.matrix(path, weight).axes(weight)[0] if is_divided else ()
+
     def shape(self, name: str, weight: Shape, path: Path) -> Shape:
         if name == SCALES:
             return weight[:-1]
@@ -147,8 +153,9 @@ class Layout:
                     f"the weight at {_trees.name(path)} is {dtype}; sgdx trains 16 bits and wider"
                 )
             dtypes = self.dtypes_for(dtype, shape).items()
+            alike = functools.partial(zeros_by_matrix, stack=self.divided_axes(path, shape))
             zeros = {
-                name: (spread_zeros if name in spread else zeros_like)(
+                name: (spread_zeros if name in spread else alike)(
                     w, x, self.shape(name, shape, path)
                 )
                 for name, x in dtypes
