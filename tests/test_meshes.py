@@ -93,8 +93,10 @@ def test_soaps_bases_are_split_over_the_whole_mesh_from_the_start(kind):
     w = jax.device_put(model(), on_mesh(kind))
     state = jax.jit(SOAP.init)(w)
     assert_placed(state, sgdx.state_shardings(SOAP, w))
-    bases = state.inner_states["matrices"].inner_state.moments["A"]
-    assert [bases[name].addressable_data(0).shape for name in PLAN] == [(3, 4, 8), (1, 4, 4)]
+    moments = state.inner_states["matrices"].inner_state.moments
+    shares = {k: [moments[k][name].addressable_data(0).shape for name in PLAN] for k in "Am"}
+    # m joins the bases only where each device has whole matrices.
+    assert shares == {"A": [(3, 4, 8), (1, 4, 4)], "m": [(12, 2, 2), (1, 4, 4)]}
 
 
 @pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
@@ -118,17 +120,40 @@ def test_each_weight_keeps_its_own_rate_and_decay_beside_a_split_kernel():
         sgdx.muon(0.1, plan=plan, multipliers=rates | {"a": (1.0, 2.0)}).init(w)
 
 
-@pytest.mark.usefixtures("as_on_a_gpu")
-@pytest.mark.parametrize(("stack", "kind"), [((12,), AUTO), ((12,), EXPLICIT), ((6, 4), AUTO)])
-def test_accelerators_take_a_stack_in_rounds(stack, kind, monkeypatch):
-    def by_column(g, s, w):
+def by_column(matrix):
+    def function(g, s, w):
         s.m, s.size = s.m + g, s.size + g.sum(0)
         return s.m * s.size[None] + w.sum()
 
-    monkeypatch.setattr(matrices, "_AT_ONCE", 32)
     moments, shapes = dict.fromkeys(["m", "size"], "signed"), {"size": lambda shape: shape[1:]}
-    rule = sgdx.Rule(by_column, moments, shapes=shapes, scope="matrix")
-    opt = sgdx.by_plan(sgdx.from_rule(rule, 1.0), sgdx.sgd(1.0), {"": sgdx.Matrix()})
+    rule = sgdx.Rule(function, moments, shapes=shapes, scope="matrix")
+    return sgdx.by_plan(sgdx.from_rule(rule, 1.0), sgdx.sgd(1.0), {"": matrix})
+
+
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
+def test_moments_stay_with_their_matrices_and_may_also_lie_like_the_weight(kind):
+    opt, whole = by_column(sgdx.Matrix(0, 2)), normal((4, 8, 2))
+    w = jax.device_put(whole, on_mesh(kind)["layers"].update(spec=P("x", None, "y")))
+    state = opt.init(w)
+    program = jax.jit(opt.step).lower(w, state, w).compile()
+    # The gradient, the weight and the step: shares of 8 float32s, of which 3/4 and then 1/2 leave.
+    assert hlo.sent(program.as_text(), 8) == 3 * 8 * 4 * (3 / 4 + 1 / 2)
+    restored = jax.tree.map(lambda x: jax.device_put(x, w.sharding) if x.ndim == 3 else x, state)
+    wanted = whole * (1 + whole.sum(0, keepdims=True)) + whole.sum((0, 2), keepdims=True)
+    for step, before in (program, state), (opt.step, restored):
+        after, found = step(w, before, w)
+        assert_placed(after, jax.tree.map(lambda x: x.sharding, before))
+        np.testing.assert_allclose(found, wanted, atol=1e-5)
+        np.testing.assert_array_equal(
+            after.inner_states["matrices"].inner_state.moments["m"], whole
+        )
+
+
+@pytest.mark.usefixtures("as_on_a_gpu")
+@pytest.mark.parametrize(("stack", "kind"), [((12,), AUTO), ((16,), EXPLICIT), ((6, 4), AUTO)])
+def test_accelerators_take_a_stack_in_rounds(stack, kind, monkeypatch):
+    monkeypatch.setattr(matrices, "_AT_ONCE", 32)
+    opt = by_column(sgdx.Matrix())
     sharding = on_mesh(kind)["layers"]
     g, w = (jax.device_put(normal((*stack, 8, 4), seed), sharding) for seed in (1, 2))
     state, found = jax.jit(opt.step)(g, opt.init(w), w)
@@ -168,13 +193,13 @@ def test_every_array_like_a_weight_is_sharded_like_it(name):
 
 @pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
 def test_over_splits_the_state_further(kind):
-    opt, shardings = sgdx.adam(0.1), on_mesh(kind)
+    opt, shardings = sgdx.apply_if_finite(sgdx.adam(0.1), 1), on_mesh(kind)
     g, w = jax.device_put((model(5), model()), (shardings, shardings))
     placed = sgdx.state_shardings(opt, w, over="x")
-    shares = {k: x.shard_shape(SHAPES[k]) for k, x in placed.moments["v"].items()}
+    shares = {k: x.shard_shape(SHAPES[k]) for k, x in placed.inner_state.moments["v"].items()}
     assert shares == {"layers": (12, 2, 2), "experts": (8, 1, 2), "gain": (2,)}
     only_layers = jax.ShapeDtypeStruct((8, 3, 3), "float32", sharding=shardings["gain"])
-    assert sgdx.state_shardings(opt, only_layers, over="x").moments["v"].spec == P("x")
+    assert sgdx.state_shardings(sgdx.adam(), only_layers, over="x").moments["v"].spec == P("x")
     state = jax.jit(opt.init, out_shardings=placed)(w)
     found = jax.jit(opt.step, out_shardings=(placed, shardings))(g, state, w)
     wanted = opt.step(model(5), opt.init(model()), model())
@@ -215,6 +240,17 @@ def test_the_bfloat16_iteration_is_near_the_exact_one(shape):
         assert np.vdot(found, exact) > 0.99 * np.linalg.norm(found) * np.linalg.norm(exact)
         values = np.linalg.svd(found, compute_uv=False)
         assert values.min() > 0.8 and values.max() < 1.16
+
+
+@pytest.mark.usefixtures("as_on_a_gpu")
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
+def test_an_accelerator_records_the_norms_of_whole_weights(kind):
+    opt, whole = sgdx.chain(sgdx.sgd(0.25), sgdx.record_norms()), model() | {"gain": jnp.ones(())}
+    w = jax.device_put(whole, on_mesh(kind))
+    found = jax.jit(opt.step)(w, opt.init(w), w)[0][-1]
+    for name, x in whole.items():
+        norm = np.linalg.norm(wide(x))
+        np.testing.assert_allclose([y[name] for y in found], [norm / 4, norm], rtol=1e-5)
 
 
 @pytest.mark.usefixtures("as_on_a_gpu")

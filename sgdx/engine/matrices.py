@@ -28,7 +28,7 @@ from sgdx.rules.plan import Matrix
 from sgdx.rules.rule import Shape
 from sgdx.state.layout import Layout
 from sgdx.state.rounding import Noise, Seeds
-from sgdx.state.shardings import spread
+from sgdx.state.shardings import by_matrix, moments_by_matrix
 
 # From this many elements, one CPU is faster on each matrix alone than on a batch.
 _LARGE = 256 * 256
@@ -55,7 +55,7 @@ _Batch: TypeAlias = tuple[Operands, ArrayLike]
 # A function of a batch and of the scalars that its matrices share.
 _Mapped: TypeAlias = Callable[[_Batch, PyTree], Operands]
 # For each axis of a stack, the axes of the mesh that split it.
-_Split: TypeAlias = list[tuple[str, ...]]
+_Split: TypeAlias = tuple[tuple[str, ...], ...]
 
 
 class Job(NamedTuple):
@@ -161,7 +161,7 @@ def _batches(leaves: Sequence[Leaf], layout: Layout, stored: Stored) -> Iterator
         matrix = layout.matrix(leaf.path, leaf.x.shape)
         shape = matrix.shape(leaf.x.shape)
         is_large = math.prod(shape[1:]) >= _LARGE
-        is_alone = is_large if _is_one_cpu(leaf.x) else _split_unflattened(leaf.x, matrix)
+        is_alone = is_large if _is_one_cpu(leaf.x) else _own_split(leaf, layout)
         types = tuple((name, x.dtype) for name, x in stored[leaf.position].items())
         kind = leaf.dtype, types, leaf.position if is_alone else None
         groups[shape[1:], kind].append((leaf, shape[0]))
@@ -197,7 +197,10 @@ def advance(job: Job, batch: Sequence[Leaf], before: list[Operands]) -> list[Ope
     if later := deferral.current():
         return later.advance(job, batch, before)
     axes = tuple(job.layout.matrix(leaf.path, leaf.x.shape) for leaf in batch)
-    one_batch = Bound(_one_batch, (job.function, axes, tuple(leaf.position for leaf in batch)))
+    split = _own_split(batch[0], job.layout) if len(batch) == 1 else None
+    moments_stay = bool(split) and _has_moments_by_matrix(batch[0], job.layout)
+    positions = tuple(leaf.position for leaf in batch)
+    one_batch = Bound(_one_batch, (job.function, axes, positions, split, moments_stay))
     weights = [leaf.x if leaf.w is None else leaf.w for leaf in batch]
     gated = Bound(_keeping_shardings, (one_batch,))
     return call_compiled(gated, job.seeds, before, weights, job.scalars, job.when)
@@ -240,25 +243,31 @@ def _one_batch(
     function: Bound,
     axes: Sequence[Matrix],
     positions: Sequence[int],
+    split: _Split | None,
+    moments_stay: bool,
     leaves: Sequence[Operands],
     scalars: PyTree,
 ) -> list[Operands]:
-    """One batch, made of the matrices of leaves that are alike."""
+    """One batch, made of the matrices of leaves that are alike, or of one stack with a `split`.
+
+    With `moments_stay`, that stack's moments already lie where the split sends its matrices.
+    """
     counts = [matrix.shape(leaf.x.shape)[0] for leaf, matrix in zip(leaves, axes, strict=True)]
     places = np.array(
         [(leaf, i) for leaf, count in zip(positions, counts, strict=True) for i in range(count)],
         np.uint32,
     ).reshape(-1, 2)
     on_matrix = functools.partial(_one_matrix, function)
-    if len(leaves) == 1 and (split := _split_unflattened(leaves[0].x, axes[0])):
+    if split and len(split) > 1:
         stack = _as_stack(leaves[0], axes[0], is_flat=False)
         whole = stack, places.reshape(*stack.x.shape[:-2], 2)
-        stack = _on_devices(functools.partial(_map_share, on_matrix), split, whole, scalars)
+        on_share = functools.partial(_map_share, on_matrix)
+        stack = _on_devices(on_share, split, whole, scalars, moments_stay)
         return [_as_leaf(stack, leaves[0], axes[0])]
     stacks = map(_as_stack, leaves, axes)
     # The batch takes the first leaf's sharding. XLA would replicate it if given several.
     batch = jax.tree.map(lambda x, *ys: jnp.concatenate([x, *map(sharded_by_uses, ys)]), *stacks)
-    batch = _map(on_matrix, (batch, places), scalars)
+    batch = _map(on_matrix, (batch, places), scalars, moments_stay)
     first, *rest = (
         jax.tree.map(lambda x, a=end - count, b=end: x[a:b], batch)
         for count, end in zip(counts, np.cumsum(counts), strict=True)
@@ -266,21 +275,31 @@ def _one_batch(
     return list(map(_as_leaf, [first, *jax.tree.map(unaffected_by_uses, rest)], leaves, axes))
 
 
-def _split_unflattened(x: Array, matrix: Matrix) -> _Split | None:
-    """How to divide a stack with several axes among all the devices, if that needs no padding.
+def _has_moments_by_matrix(leaf: Leaf, layout: Layout) -> bool:
+    """Whether `init` gives each device all the moments of some of this leaf's matrices."""
+    mesh, shape = jax.typeof(leaf.x).sharding.mesh, leaf.x.shape
+    return moments_by_matrix(mesh, shape, layout.divided_axes(leaf.path, shape)) is not None
 
-    Any of its axes may be sharded, as with experts in scanned layers. To flatten them, XLA would
-    have to gather all but the first.
+
+def _own_split(leaf: Leaf, layout: Layout) -> _Split | None:
+    """How to divide a stack among all the devices, if it needs no padding and is best taken alone.
+
+    It is if its moments are already divided so, or if it has several axes, as experts in scanned
+    layers do: to flatten those, XLA would have to gather all but the first.
     """
-    mesh, shape = jax.typeof(x).sharding.mesh, tuple(x.shape[i] for i in matrix.axes(x.shape)[0])
-    if len(shape) < 2 or not is_shared(mesh):
+    shape = leaf.x.shape
+    stack = layout.matrix(leaf.path, shape).axes(shape)[0]
+    if len(stack) < 2 and not _has_moments_by_matrix(leaf, layout):
         return None
-    split = [tuple(jax.tree.leaves(names)) for names in spread(mesh, shape).spec]
-    devices = math.prod(mesh.shape[name] for names in split for name in names)
-    return split + [()] * (len(shape) - len(split)) if devices == mesh.size else None
+    if (sharding := by_matrix(jax.typeof(leaf.x).sharding.mesh, shape, stack)) is None:
+        return None
+    names = dict(enumerate(sharding.spec))
+    return tuple(tuple(jax.tree.leaves(names.get(axis))) for axis in stack)
 
 
-def _map(function: Callable[..., Operands], batch: _Batch, shared: PyTree) -> Operands:
+def _map(
+    function: Callable[..., Operands], batch: _Batch, shared: PyTree, moments_stay: bool
+) -> Operands:
     """`function(item, shared)` over a batch. On a mesh, each device takes a part of it."""
     x = batch[0].x
     if len(x) == 1:
@@ -296,7 +315,7 @@ def _map(function: Callable[..., Operands], batch: _Batch, shared: PyTree) -> Op
         if devices < len(x) and devices * size <= _MOST_PADDING * len(x):
             names, devices = (*names, name), devices * size
     if devices > 1:
-        mapped = functools.partial(_on_devices, mapped, [names])
+        mapped = functools.partial(_on_devices, mapped, (names,), moments_stay=moments_stay)
     # Padding is added and removed where the stack is not yet split, so that it sends nothing.
     if padding := -len(x) % devices:
         batch = jax.tree.map(lambda y: jnp.pad(y, [(0, padding)] + [(0, 0)] * (y.ndim - 1)), batch)
@@ -304,7 +323,7 @@ def _map(function: Callable[..., Operands], batch: _Batch, shared: PyTree) -> Op
 
 
 def _map_share(function: Callable[..., Operands], batch: _Batch, shared: PyTree) -> Operands:
-    """`function(item, shared)` over one device's share of a stack that has several axes."""
+    """`function(item, shared)` over one device's share of a stack, which has several axes."""
     shape = batch[0].x.shape[:-2]
     flat = jax.tree.map(lambda y: lax.collapse(y, 0, len(shape)), batch)
     done = _in_rounds(functools.partial(_each, function), flat, shared, devices=1)
@@ -318,7 +337,9 @@ def _each(function: Callable[..., Operands], batch: _Batch, shared: PyTree) -> O
     return jax.vmap(lambda item: function(item, shared))(batch)
 
 
-def _on_devices(function: _Mapped, split: _Split, batch: _Batch, shared: PyTree) -> Operands:
+def _on_devices(
+    function: _Mapped, split: _Split, batch: _Batch, shared: PyTree, moments_stay: bool
+) -> Operands:
     """Sends whole matrices to the devices, runs `function` on each, and sends its results back."""
     mesh, free = jax.typeof(batch[0].x).sharding.mesh, jax.P.UNCONSTRAINED
     # One axis of the mesh moves at a time, by an all-to-all. Given more, XLA would replicate.
@@ -332,8 +353,8 @@ def _on_devices(function: _Mapped, split: _Split, batch: _Batch, shared: PyTree)
     on_each = jax.shard_map(
         function, mesh=mesh, in_specs=(spec, jax.P()), out_specs=spec, check_vma=False
     )
-    stack = _moved(jax.tree.map(unaffected_by_uses, batch[0]), shardings)
-    stack = _moved(on_each((stack, batch[1]), shared), shardings[::-1])
+    stack = _moved(jax.tree.map(unaffected_by_uses, batch[0]), shardings, moments_stay)
+    stack = _moved(on_each((stack, batch[1]), shared), shardings[::-1], moments_stay)
     return jax.tree.map(sharded_by_uses, stack)
 
 
@@ -365,10 +386,11 @@ def _in_rounds(function: _Mapped, batch: _Batch, shared: PyTree, devices: int) -
     return jax.tree.map(joined, lax.fori_loop(0, each // size, one_round, stack._replace(w=None)))
 
 
-def _moved(stack: Operands, route: Sequence[jax.NamedSharding]) -> Operands:
-    """The arrays that are shaped like the weights, after each of these shardings in turn."""
-    moved = functools.reduce(lax.with_sharding_constraint, route, stack._replace(own_shaped={}))
-    return moved._replace(own_shaped=stack.own_shaped)
+def _moved(stack: Operands, route: Sequence[jax.NamedSharding], moments_stay: bool) -> Operands:
+    """The arrays that are sharded like the weights, after each of these shardings in turn."""
+    travelling = stack.x, stack.w, {} if moments_stay else stack.stored
+    x, w, stored = functools.reduce(lax.with_sharding_constraint, route, travelling)
+    return Operands(x, w, stack.stored | stored, stack.own_shaped)
 
 
 # Compiled, so that it is traced once for each shape.

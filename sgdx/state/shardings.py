@@ -12,6 +12,7 @@ import numpy as np
 import optax
 from jax import Array, NamedSharding, P
 
+from sgdx import _trees
 from sgdx._propagation import is_shared
 from sgdx._trees import PyTree
 from sgdx.rules.rule import Shape
@@ -26,8 +27,9 @@ def state_shardings(
     """A sharding for each array of `opt.init(params)`, for `out_shardings` or a checkpoint.
 
     An array shaped like its weight, or like a part of a fused kernel, is sharded like that weight.
-    A matrix rule's arrays of other shapes, such as SOAP's bases, are split over the whole mesh. The
-    rest are replicated. Nothing is allocated.
+    A matrix rule's arrays of other shapes, such as SOAP's bases, are split over the whole mesh. So
+    are its other moments, for a stack of matrices that the devices divide evenly. The rest are
+    replicated. Nothing is allocated.
 
     Args:
         opt: a transformation of sgdx or optax.
@@ -54,7 +56,7 @@ def state_shardings(
     axes = mesh.axis_names if mesh else ()
     if not set(names) <= set(axes):
         raise ValueError(f"over={over!r} must name axes of the weights' mesh, which has {axes}")
-    state, spread_out, parts = _shapes_of_state(opt, params)
+    state, spread_out, parts, stacks = _shapes_of_state(opt, params)
     if mesh is None:
         return jax.tree.map(lambda _: given[0], state)
     replicated = NamedSharding(mesh, P())
@@ -62,6 +64,8 @@ def state_shardings(
     def sharding(path: _KeyPath, x: jax.ShapeDtypeStruct) -> NamedSharding:
         if path in spread_out:
             return spread(mesh, x.shape)
+        if divided := moments_by_matrix(mesh, x.shape, stacks.get(path, ())):
+            return divided
         is_part = path in parts
         path = path[:-1] if is_part else path
         # A state holds trees like the weights, so an array's path ends with that of its weight.
@@ -82,10 +86,14 @@ def state_shardings(
 
 def _shapes_of_state(
     opt: optax.GradientTransformation, params: PyTree
-) -> tuple[PyTree, set[_KeyPath], set[_KeyPath]]:
-    """The state's shapes, the paths of matrix rules' own shapes, and those of kernels' parts."""
+) -> tuple[PyTree, set[_KeyPath], set[_KeyPath], dict[_KeyPath, Shape]]:
+    """The state's shapes, and what their paths alone do not show of matrix rules' moments.
+
+    That is which have shapes of their own, which belong to a part of a fused kernel, and the axes
+    along which the others may be divided by matrix.
+    """
     weights = dict(jax.tree.leaves_with_path(params))
-    own_shaped, parts = set[_KeyPath](), set[_KeyPath]()
+    own_shaped, parts, stacks = set[_KeyPath](), set[_KeyPath](), dict[_KeyPath, Shape]()
 
     def init(params: PyTree) -> PyTree:
         state = opt.init(params)
@@ -97,14 +105,18 @@ def _shapes_of_state(
             if layout is None or layout.rule.scope != "matrix":
                 continue
             for name, tree in layout.under_names(record.moments).items():
+                own_paths = {id(x): path for path, x in _trees.by_path(tree).items()}
                 for path, x in jax.tree.leaves_with_path(tree):
                     if name in layout.rule.shapes:
                         own_shaped.update(paths[id(x)])
-                    elif path not in weights and path[:-1] in weights:
+                        continue
+                    stack = layout.divided_axes(own_paths[id(x)], x.shape)
+                    stacks.update(dict.fromkeys(paths[id(x)], stack))
+                    if path not in weights and path[:-1] in weights:
                         parts.update(paths[id(x)])
         return state
 
-    return jax.eval_shape(init, params), own_shaped, parts
+    return jax.eval_shape(init, params), own_shaped, parts, stacks
 
 
 def spread(mesh: Any, shape: Shape, dimensions: Shape | None = None) -> NamedSharding:
