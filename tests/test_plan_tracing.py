@@ -113,6 +113,10 @@ def test_a_norm_on_the_input_is_no_layer(x):
     assert found == {"w": (1, 8, 8)}
 
 
+def test_data_that_a_comparison_only_scales_is_not_one_hot():
+    assert traced(lambda w: (X / (X == 1).sum()) @ w, w=(8, 8)) == {"w": (1, 8, 8)}
+
+
 def test_a_change_to_a_frozen_kernel_is_a_matrix_but_an_offset_to_the_data_is_not():
     frozen = jnp.ones((8, 8))
     assert traced(lambda w: X @ (frozen + w), w=(8, 8)) == {"w": (1, 8, 8)}

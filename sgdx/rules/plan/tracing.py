@@ -235,7 +235,7 @@ class _Walk:
         arrays = [x for x, var in zip(xs, eqn.invars, strict=True) if _shape(var)]
         if name == "eq":
             result = result._replace(kinds=result.kinds | {"one-hot"})
-        elif len(arrays) > 1:
+        elif len(arrays) != 1 or "one-hot" not in arrays[0].kinds:
             result = result.without("one-hot")
         if name in ("add", "sub") and any("weights" not in x.kinds for x in arrays):
             result = result._replace(kinds=result.kinds | {"shifted"})
