@@ -218,6 +218,13 @@ class Names:
     def stacks(self) -> dict[Path, Shape | None]:
         return {node: self.stack_of(node, paths) for node, paths in self.below.items()}
 
+    def is_stacked_first(self, node: Path) -> bool:
+        """Whether a node holds gains and stacked kernels that all share their first axis."""
+        paths = self.below.get(node, [])
+        shapes = [self.shapes[path] for path in paths]
+        is_shared = len({shape[:1] for shape in shapes}) == 1
+        return is_shared and max(map(len, shapes)) > 2 and any(map(self.is_gain, paths))
+
     def stack_of(self, node: Path, paths: list[Path]) -> Shape | None:
         """The axes that count layers in all the weights under a node; None if it does not show."""
         shapes = [self.shapes[path] for path in paths]
@@ -235,6 +242,9 @@ class Names:
             if len(gain) == 2 and gain[0] > gain[1]:
                 return shared((1,), (0,)) or ()
             if len(gain) == 2 and max(map(len, shapes)) > 2:
+                # A table may share its width with layers that are stacked on axis 0 further in.
+                if any(map(self.is_stacked_first, {path[: len(node) + 1] for path in paths})):
+                    return shared((0,)) or ()
                 return shared((0,), (1,)) or ()
             return shared(tuple(range(len(gain) - 1))) or ()
         if len(paths) > 1 and all(len(self.shapes[x]) == 3 and _is_lora(x) for x in paths):
