@@ -120,6 +120,7 @@ def step_on_h100s(opt, method="step"):
         (sgdx.apply_if_finite(optax.adam(1e-3), 3), "step"),
         (sgdx.ports.optax.MultiSteps(sgdx.ports.optax.sgd(1e-3), 2), "step"),
         (sgdx.MultiSteps(sgdx.clip_by_global_norm(1.0), 2), "update"),
+        (sgdx.apply_if_finite(optax.adam(1e-3), 3), "update"),
     ],
 )
 def test_a_step_that_may_be_skipped_stays_sharded_on_h100s(opt, method):
@@ -144,7 +145,7 @@ def test_muon_holds_and_sends_little_on_h100s():
 
 
 @needs_h100_extra
-def test_train_step_holds_no_whole_stack_on_an_h100(monkeypatch):
+def test_train_step_holds_no_whole_stack_on_an_h100(monkeypatch, standard_promotion):
     monkeypatch.setattr(releasing, "TOKENS", 8)
     opt, model = releasing.RECIPES["8-bit muon"](), releasing.LARGE._replace(words=1000)
     with jax.default_matmul_precision(None):

@@ -206,6 +206,15 @@ def test_over_splits_the_state_further(kind):
     chex.assert_trees_all_close(*jax.device_get((found, wanted)), atol=1e-6)
 
 
+def test_neither_a_split_gradient_nor_converting_moves_a_state():
+    opt, shardings = sgdx.adam(0.1), on_mesh()
+    w = jax.device_put(normal((8,)), shardings["gain"])
+    state = sgdx.convert_state(jax.device_get(opt.init(w)), opt, w)
+    g = jax.device_put(w, shardings["gain"].update(spec=P("x")))
+    for found in (state, w), jax.jit(opt.step)(g, state, w):
+        assert_placed(found, (sgdx.state_shardings(opt, w), w.sharding))
+
+
 def test_orbax_restores_onto_a_mesh(tmp_path):
     ocp = pytest.importorskip("orbax.checkpoint")
     w, state = described(on_mesh()), jax.tree.map(np.ones_like, SOAP.init(model()))

@@ -100,7 +100,7 @@ def check_codes(given: Mapping[str, Array], path: Path) -> None:
 
 def _with_scalars(fresh: State, link: Direction, saved: Mapping[str, Any]) -> State:
     count = jnp.array(saved["count"], jnp.int32)
-    state = fresh._replace(count=count)
+    state = fresh._replace(count=placed(count, fresh.count))
     if fresh.plateau is not None and saved.get("plateau"):
         plateau = plateau_state(fresh.plateau, fields_of(saved["plateau"]) or {})
         state = state._replace(plateau=plateau)

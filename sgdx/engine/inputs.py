@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from sgdx import _trees
+from sgdx._propagation import lying_like, sharded_by_uses
 from sgdx._static import package_of
 from sgdx._trees import PyTree, TreeDef, promoted
 from sgdx.engine.passes import Leaf
@@ -52,6 +53,9 @@ def leaves(
             g = own_ids = None
         elif own_ids is not None and w is not None:
             own_ids, g = sum_duplicates(own_ids, g.astype(dtype), w)
+        elif w is not None:
+            # XLA may split a gradient as it likes, but that must not spread to the weight or state.
+            g = lying_like(w, sharded_by_uses(g))
         found.append(Leaf(position, path, given[position], g, w, own_ids, dtype, gradient_dtype))
     return found
 

@@ -199,4 +199,8 @@ def _if(
 
     zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(run)[0])
     updates, new = jax.lax.cond(condition, run, lambda: (zeros, state))
+    if jax.tree.structure(updates) == jax.tree.structure(given):  # type: ignore[operator]
+        updates = jax.tree.map(
+            lambda x, y: lying_like(x, y) if x.shape == y.shape else y, given, updates
+        )
     return updates, jax.tree.map(lying_like, state, new)

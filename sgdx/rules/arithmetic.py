@@ -64,8 +64,7 @@ def rmsprop(g: Array, s: Moments, lr: Array, decay: Decay, eps: Array) -> Array:
 def adam(g: Array, s: Moments, lr: Array, b1: Decay, b2: Decay, eps: Array) -> Array:
     s.m = b1.average(s.m, g)
     s.v = b2.average(s.v, square(g))
-    # The corrections are applied to scalars, which saves three multiplications an element.
-    return b1.debias(-lr) * (s.m / (sqrt(b2.correction) * sqrt(s.v) + eps))
+    return b1.debias(-lr) * s.m / (sqrt(b2.debias(s.v)) + eps)
 
 
 def adamax(g: Array, s: Moments, lr: Array, b1: Decay, b2: Decay, eps: Array) -> Array:

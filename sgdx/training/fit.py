@@ -125,6 +125,7 @@ def fit(
     if mesh := spanning_mesh((model, data, validation)):
         check_same(mesh, epochs=epochs, steps=steps, record_every=record_every, patience=patience)
         check_same(mesh, batch_size=batch_size, step=saved.step, validation=validation is not None)
+        check_same(mesh, sampling=sampling, release_gradients=release_gradients)
         check_same(mesh, key=jax.random.key_data(trainer.key))
         data, validation = as_global(mesh, "data", data), as_global(mesh, "validation", validation)
         # A callback's result takes compiled calls, which every process must make.
