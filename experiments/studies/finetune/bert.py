@@ -11,6 +11,8 @@ import numpy as np
 import optax
 from jax import Array
 
+from experiments.studies.finetune.reviews import Batch
+
 Weights = dict[str, Array]
 
 
@@ -25,12 +27,6 @@ class Config(NamedTuple):
     num_hidden_layers: int
     num_attention_heads: int
     layer_norm_eps: float
-
-
-class Batch(NamedTuple):
-    ids: np.ndarray
-    present: np.ndarray  # False at padding
-    labels: np.ndarray
 
 
 def shapes(config: Config) -> dict[str, tuple[int, ...]]:
