@@ -31,7 +31,6 @@ def load(folder):
     return inputs.load_model(str(folder), gpt2.ARCHITECTURE)
 
 
-@pytest.mark.slow
 def test_train_step_in_16_and_8_bits_follows_optax(folder, capsys):
     runs = ["--runs", "optax-float32", "bfloat16-8bit"]
     main(["finetune-decoder", "--quick", "--out", str(folder), *runs])
@@ -43,7 +42,6 @@ def test_train_step_in_16_and_8_bits_follows_optax(folder, capsys):
     assert "| bfloat16-8bit" in capsys.readouterr().out
 
 
-@pytest.mark.slow
 def test_the_decoder_matches_torchs(folder):
     torch = pytest.importorskip("torch")
     config, stored, _ = load(folder)

@@ -105,9 +105,9 @@ def _read(architecture: Architecture, folder: Path) -> Pretrained:
 
 
 def _config(architecture: Architecture, settings: dict[str, Any]) -> Any:
-    for key, value in architecture.fixed.items():
-        if settings.get(key, value) != value:
-            raise DataError(f"it has {key} {settings[key]!r}, not {value!r}")
+    for key, wanted in architecture.fixed.items():
+        if settings.get(key, wanted) != wanted:
+            raise DataError(f"it has {key} {settings[key]!r}, not {wanted!r}")
     config_class, numbers = type(architecture.stand_in), {}
     for key, kind in config_class.__annotations__.items():
         value: Any = settings.get(key)
