@@ -13,6 +13,7 @@ import optax
 from tqdm import tqdm
 
 import sgdx
+from experiments.benchmark.timing import peak_bytes, size_in_bytes
 from experiments.results import Results, print_table
 from experiments.studies.finetune import REFERENCE, beside_reference, inputs, reviews
 from experiments.studies.finetune_decoder import gpt2
@@ -92,11 +93,8 @@ def finetune(
         state, weights, loss = compiled(state, weights, batch)
         losses.append(float(loss))
 
-    memory: Any = compiled.memory_analysis()
-    not_in_place = memory.output_size_in_bytes - memory.alias_size_in_bytes
-    kept, count = memory.argument_size_in_bytes, optax.tree.size(weights)
-    peak = kept + memory.temp_size_in_bytes + not_in_place
-    return weights, {"losses": losses, "kept": kept / count, "peak": peak / count}
+    kept, count = size_in_bytes((state, weights)), optax.tree.size(weights)
+    return weights, {"losses": losses, "kept": kept / count, "peak": peak_bytes(compiled) / count}
 
 
 def run(options: argparse.Namespace) -> Results:
