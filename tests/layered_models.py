@@ -42,6 +42,7 @@ BODIES = {
     "twice": (lambda x, w: _scan(_scan(x, w), w), False),
     "recurrent": (lambda x, w: lax.scan(lambda x, _: (_scan(x, w), None), x, length=2)[0], False),
     "halves": (_halves, False),
+    "merged": (lambda x, w: _scan(x, jax.tree.map(lambda w: w @ jnp.eye(w.shape[-1]), w)), False),
 }
 
 

@@ -15,6 +15,8 @@ import sgdx
 from experiments import decoder
 from sgdx.ports import optax as port
 from sgdx.release import holding, passes
+from sgdx.release.schedule import Schedule
+from sgdx.training import trainer
 from tests import layered_models as models
 from tests.common import cpu_mesh, normal, via_update, wide
 from tests.layered_models import BODIES, STACKED, TOKENS
@@ -128,8 +130,38 @@ def check(body, recipe, is_tied, penalty):
 def test_each_recipe_on_a_random_model(seed):
     rng = np.random.default_rng(seed)
     # Every body comes up, and the recipes that take single layers meet models that have them.
-    bodies = [*BODIES][:7] if seed < 13 else [*BODIES][7:]
+    bodies = [*BODIES][:7] if seed < 13 else [*BODIES][7:10]
     check(bodies[seed % len(bodies)], [*RECIPES][seed], *(rng.random(2) < 0.5) * [1, 0.01])
+
+
+@pytest.mark.parametrize("body", [name for name, (_, is_freed) in BODIES.items() if not is_freed])
+def test_a_stack_whose_gradient_exists_whole_is_reported(body):
+    (params, loss), opt = models.build(body), clipped(sgdx.sgd(0.1))
+    step = sgdx.train_step(loss, opt, has_aux=True)
+    found = step.explain(jax.eval_shape(opt.init, params), params, TOKENS)
+    assert found.held["layers/up"] in (holding.SHARED, holding.WHOLE)
+    assert found.held["lm_head"] == holding.TOO_FEW and found.backward_passes == 1
+
+
+@pytest.mark.parametrize(
+    ("rule", "precision"),
+    [
+        (lambda g: jnp.sign(g) if len(g) > 1 else g, "auto"),
+        (lambda g: g / abs(g).max(min(len(g), 2), keepdims=True), "auto"),
+        (lambda g: -g if g.ndim > 2 else g, "8bit"),
+    ],
+)
+def test_a_rule_that_branches_on_the_shape_sees_that_of_the_stack(rule, precision):
+    def function(g, s, lr):
+        s.m = g
+        return -lr * rule(g)
+
+    def loss(w):
+        return lax.scan(lambda total, w: (total + (w**2).sum(), None), 0.0, w)[0], 0
+
+    own = sgdx.Rule(function, {"m": "mean"}, is_linear=True)
+    opt = sgdx.from_rule(own, 0.1, state_precision=precision)
+    assert_agree(loss, opt, normal((2, 64, 32)), steps=1)
 
 
 @pytest.mark.parametrize("body", ["scan", "axis 1"])
@@ -232,6 +264,22 @@ def test_on_a_mesh(kind, on_a_cpu):
 
 
 @pytest.mark.slow
+def test_a_state_split_over_an_explicit_axis_holds_nothing(on_a_cpu):
+    def loss(w):
+        return lax.scan(lambda total, w: (total + (w**2).sum(), None), 0.0, w)[0]
+
+    opt, w = sgdx.momentum(0.1), normal((3, 2, 4))
+    wanted, step = opt.step(2 * w, opt.init(w), w)[1], sgdx.train_step(loss, opt)
+    with jax.set_mesh(cpu_mesh((2,), ("data",), AxisType.Explicit)):
+        w = jax.device_put(w, P())
+        state = jax.jit(opt.init, out_shardings=sgdx.state_shardings(opt, w, over="data"))(w)
+        assert not step.explain(state, w).held
+        found = step(state, w)[1]
+    assert found.sharding.is_fully_replicated
+    np.testing.assert_allclose(found, wanted, atol=1e-6)
+
+
+@pytest.mark.slow
 def test_inside_shard_map_and_vmap(on_a_cpu):
     def loss(w, x):
         return lax.scan(lambda x, w: (jnp.tanh(x * w), None), x, w)[0].sum(), ()
@@ -274,13 +322,14 @@ def test_an_equinox_model_keeps_its_settings():
     model, x = eqx.nn.Sequential([*layers, eqx.nn.Dropout(0.5, inference=True)]), normal(3)
 
     def loss(model, x):
-        return model(x).sum()
+        return model(x).sum(), model[1]
 
     opt = sgdx.sgd(0.5)
-    step, state = sgdx.train_step(loss, opt), opt.init(eqx.filter(model, eqx.is_array))
-    wanted = model[0].weight - 0.5 * eqx.filter_grad(loss)(model, x)[0].weight
+    step, state = sgdx.train_step(loss, opt, True), opt.init(eqx.filter(model, eqx.is_array))
+    wanted = model[0].weight - 0.5 * eqx.filter_grad(loss, has_aux=True)(model, x)[0][0].weight
     for call in step, eqx.filter_jit(step):
-        found = call(state, model, x)[1]
+        _, found, (_, aux) = call(state, model, x)
+        assert aux.fn is jnp.tanh
         np.testing.assert_allclose(found[0].weight, wanted, atol=1e-6)
         assert found[2].p == 0.5 and type(found[2].p) is float
 
@@ -302,6 +351,24 @@ def test_fit_gives_the_same_run():
     chex.assert_trees_all_close(*((x.params, x.history) for x in (ours, theirs)), atol=2e-5)
     with pytest.raises(ValueError, match="tables="):
         sgdx.fit(loss, params, tokens, opt, tables=True, release_gradients=True)
+
+
+@pytest.mark.slow
+def test_fit_skips_and_accumulates_in_one_backward_pass(monkeypatch):
+    schedules = []
+    monkeypatch.setattr(
+        trainer, "Schedule", lambda x: schedules.append(Schedule(x)) or schedules[-1]
+    )
+
+    def loss(w, x):
+        return lax.scan(lambda x, w: (w * x, None), x.sum(), w)[0]
+
+    # With no patience, the infinite gradient reaches the weights.
+    opt = sgdx.MultiSteps(sgdx.apply_if_finite(sgdx.sgd(0.1), 0), 1)
+    with pytest.raises(sgdx.DivergenceError):
+        sgdx.fit(loss, jnp.ones(2), jnp.full(1, np.inf), opt, steps=1, release_gradients=True)
+    assert [bool(x.backward) for x in schedules[0].sweeps] == [True, False]
+    assert not schedules[0].held
 
 
 @pytest.mark.slow

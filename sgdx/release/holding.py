@@ -3,6 +3,7 @@
 import functools
 import itertools
 import operator
+from collections.abc import Container, Sequence
 
 from sgdx._trees import Path
 from sgdx.kernel.cost import LARGE
@@ -15,12 +16,15 @@ from sgdx.release.sweep import Sweep
 SMALL_SHARE = 0.01
 # In a model with fewer weights than this, all are.
 SMALL_MODEL = LARGE
+# The backward pass is repeated only to free at least this share of the gradient.
+_WORTH_A_PASS = 0.25
 
 SMALL = "too small to be worth a step of its own"
 SHARED = "used in several places"
 EFFECTS = "a side effect would be repeated by a second backward pass"
 WHOLE = "the recipe, or the code around the scan, works on all its layers at once"
 JOINT = "the recipe works on it together with other weights"
+TOO_FEW = "so much else is held that a second backward pass would save little"
 
 
 def from_the_start(program: Program) -> dict[Path, str]:
@@ -43,11 +47,22 @@ def from_the_start(program: Program) -> dict[Path, str]:
     return found
 
 
+def to_save_a_pass(sweeps: Sequence[Sweep], held: Container[Path]) -> dict[Path, str]:
+    """All the gradients, if too few are freed to be worth more than one backward pass."""
+    gradients = sweeps[0].program.gradients
+    # That of a frozen weight is never computed.
+    used = {path: g for path, g in gradients.items() if any(g.node in x.times for x in sweeps)}
+    freed = size(g for path, g in used.items() if path not in held)
+    is_repeated = sum(bool(x.backward) for x in sweeps) > 1
+    is_wasteful = is_repeated and freed < _WORTH_A_PASS * size(used.values())
+    return dict.fromkeys(used, TOO_FEW) if is_wasteful else {}
+
+
 def in_sweep(sweep: Sweep) -> dict[Path, str]:
     """The gradients that a sweep computes, and does not free at once."""
     gradients = {path: g for path, g in sweep.program.gradients.items() if g.node in sweep.times}
     sliced = {x for own in sweep.loops.values() for x in own.sliced}
-    origins = {path: _origins(sweep, g) for path, g in gradients.items() if g not in sliced}
+    origins = {path: _origins(sweep, g) for path, g in gradients.items()}
     joint, found = _joint(sweep), {}
     yields = dict.fromkeys((x.node for own in origins.values() for x in own), 0)
     for path, own in origins.items():
@@ -56,7 +71,11 @@ def in_sweep(sweep: Sweep) -> dict[Path, str]:
     for path, own in origins.items():
         nodes = {x.node for x in own if x.node}
         node = next(iter(nodes), None)
-        if len(nodes) > 1:
+        if gradients[path] in sliced:
+            # The part from an earlier use waits, whole, to be added layer by layer.
+            if any(size([x]) >= size([gradients[path]]) for x in own - sliced):
+                found[path] = SHARED
+        elif len(nodes) > 1:
             found[path] = SHARED
         elif node and loop.is_loop(node):
             is_stacked = len(own) == 1 and own <= set(loop.Parts.of(node).ys)
@@ -65,6 +84,8 @@ def in_sweep(sweep: Sweep) -> dict[Path, str]:
             node and _is_opaque(node) and yields[node] > size(sweep.program.gradients.values()) / 2
         ):
             found[path] = f"its layers are hidden inside one {node.name}"
+        elif node and _reads_all_layers(sweep, node, gradients[path]):
+            found[path] = WHOLE
         elif gradients[path] in joint:
             found[path] = JOINT
     return found
@@ -72,6 +93,15 @@ def in_sweep(sweep: Sweep) -> dict[Path, str]:
 
 def _is_opaque(node: Node) -> bool:
     return node.name in ("shard_map", "cond", "while", "jit", "checkpoint", "scan")
+
+
+def _reads_all_layers(sweep: Sweep, node: Node, gradient: Value) -> bool:
+    """Whether a node makes a stack's gradient from a scan's whole result, as for merged LoRA."""
+    sources = {x for operand in node.inputs for x in _origins(sweep, operand)}
+    return any(
+        gradient.shape[:1] == (own.length,) and not sources.isdisjoint(loop.Parts.of(scan).ys)
+        for scan, own in sweep.loops.items()
+    )
 
 
 def _origins(sweep: Sweep, gradient: Value) -> set[Value]:

@@ -23,6 +23,8 @@ from sgdx.release.graph import Graph, Value
 _Function = Callable[[PyTree, Arrays, Array], Arrays]
 # A smaller slice is copied, so that it can share a call of the native loop with others.
 WORTH_A_CALL = LARGE // 4
+# The parameters of operations that change with an array's size, and with its number of axes.
+_SIZES, _AXES = {*slicing.SHAPES.values()}, {"axes", "broadcast_dimensions"}
 
 
 class DeferredFused:
@@ -105,11 +107,19 @@ class _Pass(Work):
             # With a scale for each row along the last axis, those must be the table's rows too.
             jax.eval_shape(lambda: self._on_rows(shared, leaves, whole, layer))
             flat = {k: lax.collapse(x, 0, arrays["x"].ndim - 1) for k, x in arrays.items()}
+            # The rule may have an `if` on the number of axes.
+            if self._outline_on_rows(shared, arrays) != self._outline_on_rows(shared, flat):
+                return None
             (found,) = self._on_rows(shared, dict.fromkeys(leaves, flat), whole, layer).values()
         except NotElementwiseError:
             return None
         shapes = {name: x.shape for name, x in arrays.items()} | {RESULT: arrays["x"].shape}
         return {i: {name: x.reshape(shapes[name]) for name, x in found.items()} for i in leaves}
+
+    def _outline_on_rows(self, shared: Any, arrays: Arrays) -> list[object]:
+        rows = len(arrays["x"])
+        types = {k: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype) for k, x in arrays.items()}
+        return _outline(self._trace_on(shared[0], types), _SIZES | _AXES)
 
     def _on_rows(self, shared: Any, leaves: Leaves, tables: set[str], layer: Array) -> Leaves:
         (scalars, when), (rows,) = shared, (len(arrays["x"]) for arrays in leaves.values())
@@ -128,19 +138,22 @@ class _Pass(Work):
         arrays = [found.get(name) for name in sorted(call.inputs)]
         inputs = [*[None] * (len(whole.in_avals) - len(arrays) - 1), *arrays, axis]
         axes = slicing.Axes(inputs, [axis] * len(whole.out_avals))
-        # Constants that differ come from the leaf's shape, as in a mean over its elements.
-        is_alike = _constants(whole) == _constants(own)
+        # They differ if the rule reads the leaf's shape, as in a mean or an `if` on its size.
+        is_alike = _outline(whole, _SIZES) == _outline(own, _SIZES)
         return found if is_alike and slicing.keeps_layers_apart(whole, axes, length) else None
 
     def _trace(self, call: Call, axes: Mapping[str, int], length: int) -> ClosedJaxpr:
-        types = [jax.ShapeDtypeStruct((), x.dtype) for x in call.shared_types]
-        shared: Any = call.shared.unflatten(types)
         arrays = {
             name: jax.ShapeDtypeStruct(slicing.cut(x.shape, axes.get(name), length), x.dtype)
             for name, x in call.inputs.items()
         }
+        shared: Any = call.shared.unflatten(call.shared_types)
+        return self._trace_on(shared[0], arrays)
+
+    def _trace_on(self, scalars: PyTree, arrays: Mapping[str, Any]) -> ClosedJaxpr:
+        types = jax.tree.map(lambda x: jax.ShapeDtypeStruct((), jnp.result_type(x)), scalars)
         index = jax.ShapeDtypeStruct(arrays["x"].shape, jnp.uint32)
-        return jax.make_jaxpr(self.function)(shared[0], arrays, index)
+        return jax.make_jaxpr(self.function)(types, arrays, index)
 
 
 def _at_layer(function: _Function, scalars: Any, arrays: Arrays, index: Array) -> Arrays:
@@ -150,10 +163,18 @@ def _at_layer(function: _Function, scalars: Any, arrays: Arrays, index: Array) -
     return function(own, arrays, index + start)
 
 
-def _constants(function: ClosedJaxpr) -> list[object]:
-    graph = Graph(lambda eqn: True)
-    graph.add(function, [*map(Value, function.in_avals)])
-    return [
+def _outline(function: ClosedJaxpr, ignored: Collection[str]) -> list[object]:
+    """A function's constants and operations, without the `ignored` parameters, for comparison."""
+    graph, inputs = Graph(lambda eqn: True), [*map(Value, function.in_avals)]
+    outputs = graph.add(function, inputs)
+    values = *inputs, *graph.constants, *(y for node in graph.nodes for y in node.outputs)
+    numbers = {x: i for i, x in enumerate(values)}
+    found: list[object] = [
         id(x) if isinstance(x, jax.core.Tracer) else np.asarray(x).tobytes()
         for x in graph.constants.values()
     ]
+    for node in graph.nodes:
+        params = {k: x for k, x in node.eqn.params.items() if isinstance(x, int | tuple | np.dtype)}
+        params = {k: x for k, x in params.items() if k not in ignored}
+        found.append((node.name, params, [numbers[x] for x in node.inputs]))
+    return [*found, [numbers[x] for x in outputs]]

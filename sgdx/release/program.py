@@ -107,13 +107,20 @@ def _replacements(old: PyTree, new: PyTree) -> dict[Value, Value]:
     for path, last in _trees.by_path(new).items():
         if (first := before.get(path)) is None or last is None or last.node is None:
             continue
-        if first.aval.update(weak_type=False) == last.aval.update(weak_type=False):
+        if _type_in_a_carry(first) == _type_in_a_carry(last):
             # The engine may write an array twice: it fills an accumulator, and then empties it.
             versions = [last]
             while (earlier := deferred.replaced(versions[-1])) is not None:
                 versions.append(earlier)
             found |= dict(itertools.pairwise(versions if versions[-1] is first else [last, first]))
     return found
+
+
+def _type_in_a_carry(value: Value) -> object:
+    """The part of a type that a loop must keep. An array may come onto an automatic mesh."""
+    aval = value.aval.update(weak_type=False)
+    mesh = aval.sharding.mesh
+    return aval if mesh.explicit_axes or mesh.manual_axes else (aval.shape, aval.dtype)
 
 
 def _waits(step: list[Node], gradients: list[Value]) -> tuple[set[Value], list[list[Value]]]:

@@ -26,6 +26,8 @@ class Schedule:
             self.sweeps = self._sweeps({program.gradients[path] for path in self.held})
             found = {k: why for x in self.sweeps for k, why in holding.in_sweep(x).items()}
             if found.keys() <= self.held.keys():
+                found = holding.to_save_a_pass(self.sweeps, self.held)
+            if found.keys() <= self.held.keys():
                 break
             self.held = found | self.held
 
@@ -50,8 +52,10 @@ class Schedule:
         early, late = (
             [x for x in own if x.has_effects] for own in (program.backward, program.step)
         )
+        sums = self._plain_sums()
         for awaited in program.waits:
-            nodes = ancestors([*early, *(x.node for x in {*awaited, *whole} - known)], known)
+            needed = {*awaited, *whole, *sums} - known
+            nodes = ancestors([*early, *(x.node for x in needed)], known)
             made = [y for x in nodes if x.index >= program.step[0].index for y in x.outputs]
             kept = whole | {y for y in made if y not in program.bulk}
             kept |= self._stored_early([y for y in made if y in program.replaces], known | kept)
@@ -59,6 +63,18 @@ class Schedule:
             sweeps.append(Sweep(program, wanted, known, whole, early))
             early, late, known = [], [x for x in late if x not in nodes], known | kept
         return [*sweeps, Sweep(program, program.outputs, known, whole, [*early, *late])]
+
+    def _plain_sums(self) -> set[Value]:
+        """Sums of gradients that wait for nothing. Left to the end, they could cost it a pass."""
+        program, found = self.program, set[Value]()
+        used = set(ancestors((x.node for x in program.outputs), ()))
+        late = {*(x for own in program.waits for x in own), *program.bulk & program.replaces.keys()}
+        for node in (x for x in program.step if x in used):
+            if not late.isdisjoint([*node.inputs, *node.outputs]):
+                late.update(node.outputs)
+            elif not program.bulk.isdisjoint(node.inputs):
+                found.update(y for y in node.outputs if y not in program.bulk)
+        return found
 
     def _stored_early(self, new: list[Value], known: set[Value]) -> set[Value]:
         """Those new arrays, such as accumulators, whose old values no later sweep needs."""

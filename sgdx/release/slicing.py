@@ -25,9 +25,9 @@ _REDUCTIONS: dict[str, Callable[..., Array]] = {
     "reduce_or": jnp.any,
 }
 # The parameter that holds the shape of an operation's result.
-_SHAPES = {"broadcast_in_dim": "shape", "iota": "shape", "reshape": "new_sizes"}
-_SHAPES |= {"slice": "limit_indices"}
-_REARRANGE = {*_SHAPES, "transpose", "squeeze", "concatenate", "split", "pad", "rev"}
+SHAPES = {"broadcast_in_dim": "shape", "iota": "shape", "reshape": "new_sizes"}
+SHAPES |= {"slice": "limit_indices"}
+_REARRANGE = {*SHAPES, "transpose", "squeeze", "concatenate", "split", "pad", "rev"}
 
 
 class Axes(NamedTuple):
@@ -98,7 +98,7 @@ def fits(node: Node, axes: Axes, length: int) -> bool:
 
 def apply(node: Node, axes: Axes, operands: Sequence[Array], length: int) -> Sequence[Array]:
     """A node's results for one layer."""
-    if (name := _SHAPES.get(node.name)) is None:
+    if (name := SHAPES.get(node.name)) is None:
         return node.apply(operands)
     return node.apply(operands, **{name: cut(node.eqn.params[name], axes.outputs[0], length)})
 
@@ -165,7 +165,8 @@ def _ways(node: Node, length: int) -> Iterator[Axes]:
                 if math.prod(shapes[0][:axis]) == math.prod(result[:out]):
                     yield same(axis, out)
         elif name in _KEEP_AXES:
-            if all(len(shape) in (0, len(result)) for shape in shapes):
+            # In jax 0.8, one `psum` may take several arrays.
+            if len(node.outputs) == 1 and all(len(shape) in (0, len(result)) for shape in shapes):
                 yield Axes(
                     [out if x and x[out] == size else None for x in shapes], same(out, out).outputs
                 )

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from numbers import Number
 from typing import Any, NamedTuple
 
 import jax
@@ -36,7 +37,7 @@ class Explanation:
         lines = [f"backward passes: {self.backward_passes}", f"held: {self.held_share:.1%}"]
         for reason in dict.fromkeys(self.held.values()):
             names = ", ".join(name for name, own in self.held.items() if own == reason)
-            lines.append(f"  {reason}: {names}")
+            lines.append(f"  {reason}: {names or 'params'}")
         return "\n".join(lines)
 
 
@@ -50,6 +51,27 @@ class _Rest(NamedTuple):
         leaves, treedef = _trees.flatten(weights)
         places = zip(leaves, self.arrays, self.settings.value, strict=True)
         return treedef.unflatten(next((x for x in own if x is not None), None) for own in places)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Setting:
+    """A leaf of `aux` that JAX cannot trace, such as a string or an Equinox module's function."""
+
+    leaf: Static
+
+
+def _with_settings_boxed(aux: PyTree) -> PyTree:
+    return jax.tree.map(
+        lambda x: x if hasattr(x, "dtype") or isinstance(x, Number) else _Setting(Static(x)), aux
+    )
+
+
+def _with_settings_unboxed(tree: PyTree) -> PyTree:
+    def is_boxed(x: object) -> bool:
+        return isinstance(x, _Setting)
+
+    return jax.tree.map(lambda x: x.leaf.value if is_boxed(x) else x, tree, is_leaf=is_boxed)
 
 
 class TrainStep:
@@ -75,23 +97,16 @@ class TrainStep:
             state, weights, returned = self._schedule(*given).run()
         else:
             state, weights, returned = self._compiled(*Frame.of(given))
-        return state, rest.joined(weights), returned
+        return state, rest.joined(weights), _with_settings_unboxed(returned)
 
     def explain(
         self, state: PyTree, params: PyTree, *args: PyTree, **extra_args: object
     ) -> Explanation:
         """What a call with these arguments does. It runs nothing, so shapes will do for arrays."""
         frame, numbers = Frame.of((state, *_split(params), args, extra_args))
-        found: list[Schedule] = []
-        jax.eval_shape(lambda numbers: found.append(self._schedule(*frame.fill(numbers))), numbers)
-        (schedule,) = found
-        gradients = schedule.program.gradients
-        held = [path for path in gradients if path in schedule.held]
-        return Explanation(
-            sum(bool(sweep.backward) for sweep in schedule.sweeps),
-            {"/".join(_frameworks.unboxed(path)): schedule.held[path] for path in held},
-            size(gradients[path] for path in held) / max(size(gradients.values()), 1),
-        )
+        found: list[Explanation] = []
+        jax.eval_shape(lambda x: found.append(_explained(self._schedule(*frame.fill(x)))), numbers)
+        return found[0]
 
     def _schedule(
         self,
@@ -121,9 +136,20 @@ class TrainStep:
                 opt = optax.with_extra_args_support(self._opt)
                 updates, state = opt.update(grads, state, weights, **keywords)
                 new = optax.apply_updates(weights, updates)
+            new = jax.tree.map(_gathered, weights, new)
             return state, new, returned if self._has_aux else returned[0]
 
         return Schedule(Program(loss, step, state, weights))
+
+
+def _explained(schedule: Schedule) -> Explanation:
+    gradients = schedule.program.gradients
+    held = [path for path in gradients if path in schedule.held]
+    return Explanation(
+        sum(bool(sweep.backward) for sweep in schedule.sweeps),
+        {"/".join(_frameworks.unboxed(path)): schedule.held[path] for path in held},
+        size(gradients[path] for path in held) / max(size(gradients.values()), 1),
+    )
 
 
 def _split(params: PyTree) -> tuple[PyTree, _Rest]:
@@ -150,6 +176,13 @@ def _split(params: PyTree) -> tuple[PyTree, _Rest]:
     return treedef.unflatten(weights), _Rest(arrays, Static(settings))
 
 
+def _gathered(old: Array, new: Array) -> Array:
+    """A state split by `over=` splits the new weight too, which then cannot overwrite the old."""
+    sharding = jax.typeof(old).sharding
+    is_moved = sharding.mesh.explicit_axes and jax.typeof(new).sharding != sharding
+    return jax.sharding.reshard(new, sharding) if is_moved else new
+
+
 def _checked(returned: Any, has_aux: bool) -> tuple[Array, PyTree]:
     is_pair = isinstance(returned, tuple | list) and len(returned) == 2
     value: Any
@@ -158,7 +191,7 @@ def _checked(returned: Any, has_aux: bool) -> tuple[Array, PyTree]:
         wanted = "(a real scalar, aux)" if has_aux else "a real scalar, unless has_aux=True"
         types = jax.tree.map(lambda x: jax.typeof(x) if hasattr(x, "dtype") else x, returned)
         raise TypeError(f"loss must return {wanted}; it returned {types!s:.400}")
-    return jnp.asarray(value), aux
+    return jnp.asarray(value), _with_settings_boxed(aux)
 
 
 def train_step(loss: Callable[..., Any], opt: Transformation, has_aux: bool = False) -> TrainStep:

@@ -39,8 +39,9 @@ def verdict(
     is_suspect = jnp.any(jnp.array([~is_good, *skipping]))
     check = functools.partial(_are_ruined, weights, grads)
     if releases_gradients:
-        # A conditional would keep every gradient until the end.
-        return Verdict(is_good, is_suspect & check())
+        # A conditional would keep every gradient until the end. So would a comparison of elements
+        # under `MultiSteps`, which moves the weights only after the backward pass.
+        return Verdict(is_good, is_suspect & check(by_leaf=bool(find(state, MultiStepsState))))
     # Reading every weight is costly, so it is done only after a bad batch.
     return Verdict(is_good, jax.lax.cond(is_suspect, check, lambda: jnp.array(False)))
 
@@ -54,9 +55,11 @@ def _gradient_was_finite(state: PyTree, grads: PyTree) -> Array:
     return jnp.all(jnp.array([x.last_finite for x in find(state, ApplyIfFiniteState)]))
 
 
-def _are_ruined(weights: PyTree, grads: PyTree) -> Array:
+def _are_ruined(weights: PyTree, grads: PyTree, by_leaf: bool = False) -> Array:
     def is_ruined(w: Array, g: Array) -> Array:
         # An infinite weight alone is no proof: an attention mask has them on purpose.
+        if by_leaf:
+            return jnp.isnan(w).any() | (jnp.isinf(w).any() & jnp.isinf(g).any())
         overflowed = jnp.isinf(w) & jnp.isinf(g) if g.shape == w.shape else False
         return jnp.any(jnp.isnan(w) | overflowed)
 
