@@ -209,7 +209,7 @@ def test_on_a_mesh_the_scales_lie_with_their_rows(kind, over):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("on_a_cpu")
-def test_shard_map_may_split_its_rows():
+def test_shard_map_may_divide_the_rows_but_not_split_one():
     mesh, rows = cpu_mesh((4,), ("x",)), jax.P("x")
     w = jax.device_put(normal((64, 64)), jax.NamedSharding(mesh, rows))
     specs = jax.tree.map(lambda x: x.spec, sgdx.state_shardings(MOMENTUM, w))
@@ -218,3 +218,21 @@ def test_shard_map_may_split_its_rows():
     )
     state, _ = jax.jit(step)(w, MOMENTUM.init(w), w)
     assert distance(MOMENTUM.moments(state)["v"], w) < 0.05
+    columns = jax.P(None, "x")
+    w = jax.device_put(w, jax.NamedSharding(mesh, columns))
+    specs = jax.tree.map(lambda x: x.spec, sgdx.state_shardings(MOMENTUM, w))
+    step = jax.shard_map(
+        MOMENTUM.step, mesh=mesh, in_specs=(columns, specs, columns), out_specs=(specs, columns)
+    )
+    with pytest.raises(ValueError, match="split the last axis"):
+        jax.eval_shape(step, w, MOMENTUM.init(w), w)
+
+
+@pytest.mark.slow
+def test_fit_resumes_a_run_whose_momentum_0_2_held_in_16_bits():
+    def run(start, precision, steps):
+        opt = sgdx.momentum(0.1, state_precision=precision)
+        return sgdx.fit(lambda w, x: (w * x).sum(), start, jnp.ones((1, 64)), opt, steps=steps)
+
+    resumed = run(run(jnp.zeros((64, 64)), "16bit", 1), "8bit", 2)
+    assert distance(resumed.state.moments["v"], jnp.full((64, 64), 0.1 + 0.09 + 0.081)) < 0.01

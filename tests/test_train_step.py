@@ -280,6 +280,18 @@ def test_a_state_split_over_an_explicit_axis_holds_nothing(on_a_cpu):
 
 
 @pytest.mark.slow
+def test_a_shard_map_in_each_layer_holds_nothing(on_a_cpu):
+    mesh, rows = cpu_mesh((2,), ("data",)), P("data")
+    layer = jax.shard_map(jnp.matmul, mesh=mesh, in_specs=(rows, P()), out_specs=rows)
+
+    def loss(w, x):
+        return lax.scan(lambda x, w: (layer(x, w), None), x, w)[0].sum()
+
+    opt, w = sgdx.sgd(0.1), normal((3, 2, 2))
+    assert not sgdx.train_step(loss, opt).explain(opt.init(w), w, w[0]).held
+
+
+@pytest.mark.slow
 def test_inside_shard_map_and_vmap(on_a_cpu):
     def loss(w, x):
         return lax.scan(lambda x, w: (jnp.tanh(x * w), None), x, w)[0].sum(), ()

@@ -5,10 +5,8 @@ import pickle
 import re
 from collections.abc import Sequence
 
-import jax
-
 from sgdx._trees import PyTree
-from sgdx.convert.unscaling import unscaled
+from sgdx.convert.unscaling import in_16_bits
 from sgdx.engine import counting
 from sgdx.engine.link import Link
 from sgdx.engine.optimizer import Direction, Optimizer
@@ -17,7 +15,6 @@ from sgdx.links.accumulation import OPTAX_ACCUMULATOR, MultiSteps
 from sgdx.links.foreign import Transformation
 from sgdx.links.optax_state import OptaxDirection, OptaxOptimizer
 from sgdx.rules import arithmetic, variants
-from sgdx.state.format import State
 from sgdx.state.layout import Layout
 
 __all__ = ["Unpickler", "template"]
@@ -53,11 +50,7 @@ def template(optimizer: Transformation, params: PyTree) -> PyTree:
         state = counting.joined(state, counting.first_counter(state) if earlier.rounds else None)
     else:
         state = optimizer.init(params)
-
-    def in_16_bits(x: PyTree) -> PyTree:
-        return x._replace(moments=unscaled(x.moments)) if isinstance(x, State) else x
-
-    return jax.tree.map(in_16_bits, state, is_leaf=lambda x: isinstance(x, State))
+    return in_16_bits(state)
 
 
 def as_before(link: Link) -> Link:

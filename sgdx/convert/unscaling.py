@@ -13,6 +13,16 @@ from jax import Array
 from sgdx import _trees
 from sgdx._trees import Path, PyTree
 from sgdx.state import scaled_codes
+from sgdx.state.format import State
+
+
+def in_16_bits(state: PyTree) -> PyTree:
+    """A whole state, with `unscaled` moments."""
+
+    def own(x: PyTree) -> PyTree:
+        return x._replace(moments=unscaled(x.moments)) if isinstance(x, State) else x
+
+    return jax.tree.map(own, state, is_leaf=lambda x: isinstance(x, State))
 
 
 def unscaled(moments: Mapping[str, PyTree]) -> dict[str, PyTree]:

@@ -184,6 +184,12 @@ class Layout:
                 f"which is not state_precision={self.precision!r}. sgdx.convert_state changes a "
                 "state's precision; 8-bit codes cannot be cast or averaged"
             )
+        if SCALES in stored and (axes := _varying(stored[CODES]) - _varying(stored[SCALES])):
+            raise ValueError(
+                f"8-bit momentum has one scale for each row, but shard_map has split the last axis "
+                f"of {where} over {sorted(axes)}. Take the step outside shard_map, split another "
+                'axis, or use state_precision="16bit"'
+            )
         for name, x in stored.items():
             if x.shape != self.shape(name, like.shape, path):
                 raise ValueError(
@@ -195,6 +201,12 @@ class Layout:
                     f"the moment {name} at {where} is float16, whose range is too small for it; "
                     "use bfloat16 or float32"
                 )
+
+
+def _varying(x: Array) -> frozenset[str]:
+    """The axes of a `shard_map` along which devices may hold different values."""
+    kind = jax.typeof(x)
+    return kind.manual_axis_type.varying if hasattr(kind, "manual_axis_type") else kind.vma
 
 
 def _is_worth_scaling(shape: Shape) -> bool:

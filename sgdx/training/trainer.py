@@ -19,6 +19,7 @@ from jax.typing import ArrayLike
 
 from sgdx._static import Static
 from sgdx._trees import PyTree
+from sgdx.convert.unscaling import in_16_bits
 from sgdx.links.foreign import Transformation
 from sgdx.release.program import Program
 from sgdx.release.schedule import Schedule
@@ -306,7 +307,10 @@ def _begin(trainer: Trainer, start: Carry) -> tuple[Carry, list[Array]]:
         # If this is going to raise, let it do so before any training.
         stepping.eval_params(trainer.optimizer, fresh, start.model.weights)
         state = fresh if start.state is None else start.state
-        stepping.check_state(state, fresh)
+        # 0.2 held a single moment in 16 bits under "8bit", and such a state still steps.
+        as_in_0_2: object = jax.tree.structure(in_16_bits(fresh))
+        if as_in_0_2 != jax.tree.structure(state):
+            stepping.check_state(state, fresh)
         return own_copy(start._replace(state=state)), stepping.plateau_maximises(fresh)
 
     return trainer.for_each_run(begin, None, start)
