@@ -23,6 +23,12 @@ def is_shared(mesh: Any) -> bool:
     return mesh.size > 1 and not mesh.manual_axes
 
 
+def varying_axes(x: object) -> frozenset[str]:
+    """The axes of a `shard_map` along which devices may hold different values."""
+    kind: Any = jax.typeof(x)
+    return kind.manual_axis_type.varying if hasattr(kind, "manual_axis_type") else kind.vma
+
+
 def unaffected_by_uses(x: Array) -> Array:
     """`x`, for uses whose shardings must not spread back to it."""
     return _barrier_p.bind(x, direction=_FORWARD) if _is_automatic(x) else x

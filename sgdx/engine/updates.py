@@ -16,6 +16,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from sgdx import _trees
+from sgdx._propagation import varying_axes
 from sgdx._trees import PyTree, TreeDef
 from sgdx.engine import passes
 from sgdx.engine.passes import Leaf, Stage, StageFunction, Stored
@@ -283,12 +284,6 @@ class Updates:
 def masked(tree: PyTree, kept: PyTree) -> PyTree:
     """As optax masks a tree, so that states have the same structure."""
     return jax.tree.map(lambda keep, branch: branch if keep else optax.MaskedNode(), kept, tree)
-
-
-def varying_axes(x: object) -> frozenset[str]:
-    """The axes of a `shard_map` along which devices may hold different values."""
-    kind: Any = jax.typeof(x)
-    return kind.manual_axis_type.varying if hasattr(kind, "manual_axis_type") else kind.vma
 
 
 def _scaled(x: Array, w: Array, stored: Arrays, by: Array, noise: Noise) -> tuple[Array, Arrays]:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from sgdx.engine.updates import varying_axes
+from sgdx._propagation import varying_axes
 from sgdx.kernel.portable import is_plain
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from sgdx._trees import Path
 from sgdx.release import holding, loop, ordering, sweep
-from sgdx.release.graph import Value, ancestors
+from sgdx.release.graph import Node, Value, ancestors
 from sgdx.release.program import Program
 from sgdx.release.sweep import Sweep
 
@@ -58,6 +58,7 @@ class Schedule:
             nodes = ancestors([*early, *(x.node for x in needed)], known)
             made = [y for x in nodes if x.index >= program.step[0].index for y in x.outputs]
             kept = whole | {y for y in made if y not in program.bulk}
+            kept |= _cotangents_into_scans([x for x in nodes if x.index < program.step[0].index])
             kept |= self._stored_early([y for y in made if y in program.replaces], known | kept)
             wanted = [y for node in nodes for y in node.outputs if y in kept]
             sweeps.append(Sweep(program, wanted, known, whole, early))
@@ -86,3 +87,10 @@ class Schedule:
             if not (dropped := {y for y in kept if program.replaces[y] in read}):
                 return kept
             kept -= dropped
+
+
+def _cotangents_into_scans(nodes: list[Node]) -> set[Value]:
+    """They are as small as one layer's output, and save repeating the head's backward pass."""
+    return {
+        x for node in nodes if loop.is_loop(node) for x in loop.Parts.of(node).carried if x.node
+    }

@@ -25,7 +25,7 @@ class Explanation:
 
     Attributes:
         backward_passes: 1, and one more for each norm that must be known before any weight moves.
-        held: for each weight whose gradient is not freed as it appears, the reason.
+        held: for each weight whose gradient is not freed as it appears, the reason. Largest first.
         held_share: the part of the model's elements that those weights have.
     """
 
@@ -144,7 +144,7 @@ class TrainStep:
 
 def _explained(schedule: Schedule) -> Explanation:
     gradients = schedule.program.gradients
-    held = [path for path in gradients if path in schedule.held]
+    held = sorted(schedule.held, key=lambda path: (-size([gradients[path]]), path))
     return Explanation(
         sum(bool(sweep.backward) for sweep in schedule.sweeps),
         {"/".join(_frameworks.unboxed(path)): schedule.held[path] for path in held},
@@ -198,8 +198,8 @@ def train_step(loss: Callable[..., Any], opt: Transformation, has_aux: bool = Fa
     """`jax.grad` and `opt.step` in one, stepping each layer as soon as its gradient appears.
 
     The result is called as `step(state, params, *args, **extra_args)`, and gives
-    `(state, params, value)`. The whole gradient is never in memory. To overwrite the weights and
-    the state in place too, call it through `jax.jit(step, donate_argnums=(0, 1))`.
+    `(state, params, value)`. Each layer's gradient is freed at once. To overwrite the weights
+    and the state in place too, call it through `jax.jit(step, donate_argnums=(0, 1))`.
     `step.explain(state, params, *args)` lists the gradients that have to be held.
 
     Args:

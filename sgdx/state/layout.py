@@ -12,6 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from sgdx import _trees
+from sgdx._propagation import varying_axes
 from sgdx._trees import Path, PyTree, is_16_bit
 from sgdx.rules.plan import Matrix
 from sgdx.rules.rule import Rule, Shape
@@ -191,7 +192,9 @@ class Layout:
                 f"which is not state_precision={self.precision!r}. sgdx.convert_state changes a "
                 "state's precision; 8-bit codes cannot be cast or averaged"
             )
-        if SCALES in stored and (axes := _varying(stored[CODES]) - _varying(stored[SCALES])):
+        if SCALES in stored and (
+            axes := varying_axes(stored[CODES]) - varying_axes(stored[SCALES])
+        ):
             raise ValueError(
                 f"8-bit momentum has one scale for each row, but shard_map has split the last axis "
                 f"of {where} over {sorted(axes)}. Take the step outside shard_map, split another "
@@ -208,12 +211,6 @@ class Layout:
                     f"the moment {name} at {where} is float16, whose range is too small for it; "
                     "use bfloat16 or float32"
                 )
-
-
-def _varying(x: Array) -> frozenset[str]:
-    """The axes of a `shard_map` along which devices may hold different values."""
-    kind = jax.typeof(x)
-    return kind.manual_axis_type.varying if hasattr(kind, "manual_axis_type") else kind.vma
 
 
 def _is_worth_scaling(shape: Shape) -> bool:

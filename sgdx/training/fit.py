@@ -76,7 +76,7 @@ def fit(
             and the loss returns the new state after its value. A checkpoint's state overrides it.
         tables: a mask of the embedding tables to update by rows, as for `row_grad`.
         release_gradients: whether to step each layer as its gradient appears, as `train_step`
-            does. The whole gradient is then never in memory.
+            does, which saves the gradient's memory.
         validation: data on which the loss and the metrics are evaluated at each record: arrays,
             or a loader if `data` is an iterator or a loader.
         metrics: `metrics(params, data)`, a dict of scalars. With validation data their names
