@@ -72,7 +72,11 @@ class Sweep:
                 continue
             gradients = [x for x in live if x in self.program.bulk]
             live = [x for x in live if last_read.get(x, _START) > time]
+            # The cotangents come from the old weights, which XLA would copy if written earlier.
             gate = ordering.gate([found[x] for x in (*live, *gradients)]) if time > _START else None
+            if gate is None and live and (ready := [x for x in gradients if x not in live]):
+                tied = ordering.behind([found[x] for x in ready], [found[x] for x in live])
+                found |= zip([*ready, *live], tied, strict=True)
             for group in deferred.in_groups(step):
                 found |= run(group, found, gate)
             # XLA is otherwise free to finish the backward pass first, and to hold every gradient.
