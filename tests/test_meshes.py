@@ -208,7 +208,8 @@ def test_one_device_and_mistakes():
 @pytest.mark.parametrize("shape", [(128, 128), (320, 96)])
 def test_the_bfloat16_iteration_is_near_the_exact_one(shape):
     u, _, vh = np.linalg.svd(np.random.default_rng(0).normal(size=shape), full_matrices=False)
-    iterate = jax.jit(lambda x: muon.on_matrix(x.astype("bfloat16"), {}) / 0.2 / max(shape) ** 0.5)
+    scale = 0.2 * max(shape) ** 0.5
+    iterate = jax.jit(lambda x: muon.on_matrix(x.astype("bfloat16"), None, {}) / scale)
     for sigma in np.ones(len(vh)), np.geomspace(1e-20, 1e-22, len(vh)):
         x = (u * sigma) @ vh
         found, exact = wide(iterate(x.astype("f"))), reference.polar_express(x / sigma[0])

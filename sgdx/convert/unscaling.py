@@ -17,7 +17,7 @@ from sgdx.state import scaled_codes
 
 def unscaled(moments: Mapping[str, PyTree]) -> dict[str, PyTree]:
     """A state's trees, with those like `m_codes` and `m_scales` merged into `m`."""
-    name = next((x for x in moments if {x, f"{x}_codes", f"{x}_scales"} == {*moments}), None)
+    name = next((x for x in moments if {x, f"{x}_codes", f"{x}_scales"} <= {*moments}), None)
     if name is None:
         return dict(moments)
     treedef = _trees.flatten(moments[name])[1]
@@ -32,7 +32,8 @@ def unscaled(moments: Mapping[str, PyTree]) -> dict[str, PyTree]:
         return _decoded(codes, arrays[f"{name}_scales"])
 
     leaves = map(leaf, _trees.paths(treedef), _trees.by_leaf(moments, treedef))
-    return {name: treedef.unflatten(leaves)}
+    rest = {k: x for k, x in moments.items() if k not in (f"{name}_codes", f"{name}_scales")}
+    return rest | {name: treedef.unflatten(leaves)}
 
 
 @jax.jit

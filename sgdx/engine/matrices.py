@@ -25,8 +25,9 @@ from sgdx.kernel.fuse import RESULT, Arrays
 from sgdx.kernel.portable import flat_index
 from sgdx.rules.orthogonal import Orthogonalizing
 from sgdx.rules.plan import Matrix
-from sgdx.rules.rule import Shape
+from sgdx.rules.rule import Rule, Shape
 from sgdx.state.layout import Layout
+from sgdx.state.moments import Rounding, StoredMoments, stored_moments
 from sgdx.state.rounding import Noise, Seeds
 from sgdx.state.shardings import spread
 
@@ -74,9 +75,11 @@ def run(
     """Apply a stage to each matrix of each moving leaf, now: the new updates and stored trees."""
     rule, job = layout.rule, Job(layout, function, scalars, updates.seeds, updates.when)
     if isinstance(rule.function, Orthogonalizing):
-        updates, trees = updates.add(function, scalars, trees)
-        updates = _orthogonalized(updates, job, rule.function)
-        return updates.scaled(-scalars["lr"]), trees
+        in_place = {name: tree for name, tree in trees.items() if name not in rule.shapes}
+        updates, in_place = updates.add(function, scalars, in_place)
+        own_shaped = {name: trees[name] for name in rule.shapes}
+        updates, own_shaped = _orthogonalized(updates, job, rule.function, own_shaped)
+        return updates.scaled(-scalars["lr"]), in_place | own_shaped
     updates, stored = updates.evaluated()[0], dict(updates.by_leaf(trees))
 
     def operands(leaf: Leaf) -> Operands:
@@ -99,18 +102,24 @@ def run(
     return updates.with_leaves(done), _trees.as_trees([*stored.values()], updates.treedef, trees)
 
 
-def _orthogonalized(updates: Updates, job: Job, parts: Orthogonalizing) -> Updates:
-    """For each batch, a pass updates the moments where they lie, and only its result travels."""
-    job = job._replace(function=Bound(_on_matrix, (parts,)))
+def _orthogonalized(
+    updates: Updates, job: Job, parts: Orthogonalizing, own_shaped: Trees
+) -> tuple[Updates, dict[str, PyTree]]:
+    """For each batch, a pass updates the momentum where it lies, and only its result travels."""
+    job = job._replace(function=Bound(_on_matrix, (job.layout.rule, parts)))
+    stored = dict(updates.by_leaf(own_shaped))
 
     def on_batch(batch: list[Leaf]) -> list[Leaf]:
         finish = Bound(_as_type, (parts.iterates_in(batch[0].dtype),))
         # The write follows, and must not round with the same noise.
         batch = passes.run(batch, finish, updates.seeds.shifted(0x2545F491))
-        after = advance(job, batch, [Operands(leaf.x, None, {}, {}) for leaf in batch])
+        after = advance(job, batch, [Operands(x.x, None, {}, stored[x.position]) for x in batch])
+        for leaf, new in zip(batch, after, strict=True):
+            stored[leaf.position] = new.own_shaped
         return [leaf.changed(x=new.x) for leaf, new in zip(batch, after, strict=True)]
 
-    return updates.with_leaves(in_batches(on_batch, updates.moving, job.layout, defaultdict(dict)))
+    updates = updates.with_leaves(in_batches(on_batch, updates.moving, job.layout, stored))
+    return updates, _trees.as_trees([*stored.values()], updates.treedef, own_shaped)
 
 
 def in_batches(
@@ -146,11 +155,13 @@ def _as_type(dtype: np.dtype, x: Array, *_: object) -> Arrays:
 
 
 def _on_matrix(
-    parts: Orthogonalizing, x: Array, w: None, stored: Arrays, values: Any, noise: Noise
+    rule: Rule, parts: Orthogonalizing, x: Array, w: None, stored: Arrays, values: Any, noise: Noise
 ) -> tuple[Array, Arrays]:
+    dtype = promoted(jnp.float32, x.dtype)
+    s = StoredMoments(rule, stored, dtype, Rounding(noise, values["count"]))
     with jax.numpy_dtype_promotion("standard"):
-        values = narrowed(values, promoted(jnp.float32, x.dtype))
-        return parts.on_matrix(x, values).astype(x.dtype), stored
+        step = parts.on_matrix(x, s, narrowed(values, dtype))
+    return step.astype(x.dtype), stored_moments(s)
 
 
 def _batches(leaves: Sequence[Leaf], layout: Layout, stored: Stored) -> Iterator[list[Leaf]]:

@@ -13,6 +13,7 @@ from sgdx._trees import promoted
 from sgdx.engine import norms
 from sgdx.engine.scalars import Switches, Values, narrowed
 from sgdx.kernel.fuse import Arrays
+from sgdx.rules.orthogonal import Orthogonalizing
 from sgdx.rules.rule import Rule, call
 from sgdx.state.moments import Rounding, StoredMoments, stored_moments
 from sgdx.state.rounding import Noise
@@ -63,7 +64,9 @@ def _limited(g: Array, rule: Rule, stored: Arrays) -> Array:
     if rule.scope == "leaf" and any(rule.moments[name] == "square" for name in rule.shapes):
         # Adafactor sums squares, which could overflow even if each were limited.
         return g
-    kinds = set(rule.moments.values())
+    # The other moments of an orthogonalizing rule see only a normalized direction.
+    sees_g = rule.weight_shaped if isinstance(rule.function, Orthogonalizing) else rule.moments
+    kinds = set(sees_g.values())
     if not kinds & {"square", "peak"}:
         return g + 0 * g if kinds and not rule.is_linear else g
     real = jnp.finfo(g.dtype).dtype

@@ -36,7 +36,7 @@ class _Muon(Orthogonalizing):
         s.m = momentum.average(s.m, g)
         return momentum.average(s.m, g) if nesterov else s.m
 
-    def on_matrix(self, x: Array, values: Mapping[str, Array]) -> Array:
+    def on_matrix(self, x: Array, s: Moments, values: Mapping[str, Array]) -> Array:
         x = orthogonalize(normalized(x, to=1 / 1.01), POLAR_EXPRESS)
         # The elements then have a root mean square of 0.2, as is typical of AdamW's.
         return 0.2 * math.sqrt(max(x.shape)) * x.astype(promoted(jnp.float32, x.dtype))

@@ -37,7 +37,7 @@ class Muon(Orthogonalizing):
             return beta.average(s.m, g) if nesterov else s.m
         return look_ahead(g, s.m, beta) if nesterov else beta.debias(s.m)
 
-    def on_matrix(self, x: Array, values: Mapping[str, Array]) -> Array:
+    def on_matrix(self, x: Array, s: Moments, values: Mapping[str, Array]) -> Array:
         eps, rms, repeats = values["eps"], values.get("rms"), values.get("repeats")
         x = normalized(x, floor=eps) if self.is_torch else normalized(x, eps=eps)
         if repeats is None:

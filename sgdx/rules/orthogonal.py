@@ -3,7 +3,7 @@
 import abc
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from sgdx.rules.rule import sqrt, square
+from sgdx.rules.rule import Moments, sqrt, square
 
 # (a, b, c) for each step of X ← aX + b(XXᵀ)X + c(XXᵀ)²X.
 Coefficients: TypeAlias = Sequence[Sequence[float]]
@@ -32,16 +32,17 @@ _ABOVE_HIGH |= {"BF16_BF16_F32_X6", "BF16_BF16_F32_X9"}
 
 
 class Orthogonalizing(abc.ABC):
-    """A rule's function in two parts, so that on a mesh its moments need not travel.
+    """A rule's function in two parts, so that on a mesh its momentum need not travel.
 
-    The call is elementwise: it updates the moments and returns a direction. It names all the
-    hyperparameters, those of `on_matrix` too. The step is −lr · `on_matrix(direction)`.
+    The call is elementwise: it updates the moments that are shaped like the weight, and returns a
+    direction. It names all the hyperparameters, those of `on_matrix` too. `on_matrix` updates the
+    moments that have shapes of their own. The step is −lr · `on_matrix(direction)`.
     """
 
     __call__: Callable[..., Array]
 
     @abc.abstractmethod
-    def on_matrix(self, x: Array, values: Mapping[str, Array]) -> Array:
+    def on_matrix(self, x: Array, s: Moments, values: Mapping[str, Any]) -> Array:
         """From one matrix of the direction, in the type `iterates_in`, and the hyperparameters."""
 
     def iterates_in(self, dtype: np.dtype) -> np.dtype:

@@ -85,6 +85,11 @@ class Rule:
         function = getattr(self.function, "func", self.function)
         return getattr(function, "__name__", type(function).__name__)
 
+    @property
+    def weight_shaped(self) -> dict[str, Kind]:
+        """The moments that have no shape of their own."""
+        return {name: kind for name, kind in self.moments.items() if name not in self.shapes}
+
     def takes(self, name: str) -> bool:
         return name in self._parameters
 

@@ -58,9 +58,8 @@ class Layout:
         """What the state calls a moment, or the 8-bit codes, or their scales."""
         if name not in _SCALED:
             return self.keys.get(name, name)
-        names = (
-            self.rule.moments if len(self.rule.moments) > 1 else map(self.key, self.rule.moments)
-        )
+        coded = self.rule.weight_shaped
+        names = coded if len(coded) > 1 else map(self.key, coded)
         return "_".join([*names, "codes" if name == CODES else "scales"])
 
     def under_keys(self, trees: Mapping[str, PyTree]) -> dict[str, PyTree]:
@@ -89,8 +88,6 @@ class Layout:
         rule, is_complex = self.rule, weight.kind == "c"
         if self.precision == "8bit" and storage.has_codes(rule) and not is_complex:
             return _PAIRED
-        if self.scales_rows and not is_complex and shape and _is_worth_scaling(shape):
-            return _SCALED
         is_float32 = self.precision == "32bit" or is_16_bit(weight)
         wide = np.dtype("float32") if is_float32 else jnp.finfo(weight).dtype
         is_narrow = is_16_bit(weight) if self.precision == "auto" else self.precision != "32bit"
@@ -109,6 +106,8 @@ class Layout:
             stays_wide = has_own_shape or name in self.wide
             return np.dtype(jnp.bfloat16) if is_narrow and not stays_wide else wide
 
+        if self.scales_rows and not is_complex and shape and _is_worth_scaling(shape):
+            return _SCALED | {name: dtype(name) for name in rule.shapes}
         return {name: dtype(name) for name in rule.moments}
 
     def matrix(self, path: Path, weight: Shape) -> Matrix:
@@ -167,7 +166,8 @@ class Layout:
     def check(self, stored: Mapping[str, Array], like: Array, path: Path, is_weight: bool) -> None:
         """Raise unless a leaf's arrays suit this layout and its weight, or else its gradient."""
         where, found = _trees.name(path), {name: x.dtype for name, x in stored.items()}
-        is_coded = bool(found) and found == self._coded_dtypes()
+        codes = {name: x for name, x in found.items() if name not in self.rule.shapes}
+        is_coded = bool(codes) and codes == self._coded_dtypes()
         is_sound = is_coded or (
             found.keys() == self.rule.moments.keys()
             and all(map(_trees.is_trainable, stored.values()))

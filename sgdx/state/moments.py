@@ -77,13 +77,13 @@ class StoredMoments:
         if name in self._rule.shapes and self._rule.scope == "leaf":
             # A sum along one axis inherits the others' sharding, but a state must keep its own.
             value = sharded_like(self._stored[name], value)
-        if CODES not in self._stored:
+        if name in self._stored:
             dtype, (noise, count, _) = self._stored[name].dtype, self._rounding
             self._hold({name: storage.encode(self._rule, name, value, old, dtype, noise, count)})
             return
         vars(self)[name] = value
         self._unsaved.add(name)
-        if len(self._unsaved) == len(self._old):
+        if self._unsaved == self._rule.weight_shaped.keys():
             stored_moments(self)
 
     def _hold(self, arrays: Mapping[str, Array]) -> None:
@@ -101,7 +101,8 @@ class StoredMoments:
 def stored_moments(s: StoredMoments) -> dict[str, Array]:
     """The arrays to keep in the state. Not a method, since a moment may have any name."""
     if s._unsaved:
-        new = [_without_derivative(vars(s)[name].astype(jnp.float32)) for name in s._rule.moments]
+        kinds = s._rule.weight_shaped
+        new = [_without_derivative(vars(s)[name].astype(jnp.float32)) for name in kinds]
         if SCALES in s._stored:
             codes, scales = scaled_codes.encode(new[0], s._rounding.noise)
             s._hold({CODES: codes, SCALES: sharded_like(s._stored[SCALES], scales)})
@@ -114,7 +115,9 @@ def stored_moments(s: StoredMoments) -> dict[str, Array]:
 
 def _from_codes(rule: Rule, arrays: Mapping[str, Array]) -> dict[str, Array]:
     if SCALES in arrays:
-        return dict.fromkeys(rule.moments, scaled_codes.decode(arrays[CODES], arrays[SCALES]))
+        moment = scaled_codes.decode(arrays[CODES], arrays[SCALES])
+        own_shaped = {name: x for name, x in arrays.items() if name in rule.shapes}
+        return dict.fromkeys(rule.weight_shaped, moment) | own_shaped
     pair = paired_codes.decode([*rule.moments.values()][1], arrays[CODES])
     return dict(zip(rule.moments, pair, strict=True))
 

@@ -30,9 +30,10 @@ def has_codes(rule: Rule) -> bool:
 
 
 def has_scaled_codes(rule: Rule) -> bool:
-    """Whether the rule has a single, signed moment, and updates it in the weight's own shape."""
-    in_place = rule.scope == "leaf" or isinstance(rule.function, Orthogonalizing)
-    return [*map(is_signed, rule.moments.values())] == [True] and in_place and not rule.shapes
+    """Whether the rule has one moment shaped like the weight, signed and updated in that shape."""
+    is_elementwise = rule.scope == "leaf" and not rule.shapes
+    in_place = is_elementwise or isinstance(rule.function, Orthogonalizing)
+    return [*map(is_signed, rule.weight_shaped.values())] == [True] and in_place
 
 
 def saturated(x: Array) -> Array:
