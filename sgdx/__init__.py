@@ -44,7 +44,7 @@ from sgdx.optimizers.elementwise import (
 )
 from sgdx.optimizers.factory import from_rule
 from sgdx.optimizers.layerwise import adafactor, lamb, lars
-from sgdx.optimizers.matrix import muon, soap
+from sgdx.optimizers.matrix import mousse, muon, normuon, soap
 from sgdx.optimizers.schedule_free import schedule_free_adamw
 from sgdx.release.train_step import train_step
 from sgdx.rows.row_grad import row_grad, row_value_and_grad
@@ -91,10 +91,12 @@ __all__ = [
     "lars",
     "lion",
     "momentum",
+    "mousse",
     "muon",
     "nadam",
     "nadamw",
     "nesterov",
+    "normuon",
     "partition",
     "plan",
     "ports",

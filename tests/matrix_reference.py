@@ -1,4 +1,6 @@
-"""Muon and SOAP on one matrix in NumPy's float64, written without sgdx's shortcuts."""
+"""The matrix rules on one matrix in NumPy's float64, written without sgdx's shortcuts."""
+
+import itertools
 
 import numpy as np
 
@@ -27,13 +29,46 @@ def _with_rates(grads, rates):
     return zip(grads, np.broadcast_to(rates, len(grads)), strict=True)
 
 
-def muon(w, grads, rates, momentum=0.9, nesterov=True, weight_decay=0.1):
+def muon(w, grads, rates, momentum=0.9, nesterov=True, weight_decay=0.1, polar=polar_express):
     m = 0
     for g, lr in _with_rates(grads, rates):
         m = momentum * m + (1 - momentum) * g
         x = momentum * m + (1 - momentum) * g if nesterov else m
-        w = (1 - lr * weight_decay) * w - lr * 0.2 * max(w.shape) ** 0.5 * polar_express(x)
+        w = (1 - lr * weight_decay) * w - lr * 0.2 * max(w.shape) ** 0.5 * polar(x)
     return w
+
+
+def normuon(w, grads, rates, beta=0.95, **options):
+    v = np.zeros(w.shape[1])
+
+    def polar(x):
+        o = polar_express(x)
+        v[:] = beta * v + (1 - beta) * np.mean(abs(o) ** 2, axis=0)
+        step = o / (np.sqrt(v) + 1e-10)
+        return step * np.linalg.norm(o) / np.linalg.norm(step)
+
+    return muon(w, grads, rates, polar=polar, **options)
+
+
+def inverse_fourth_root(covariance):
+    values, vectors = np.linalg.eigh(covariance / np.linalg.norm(covariance))
+    return (vectors * (values + 1e-4) ** -0.25) @ vectors.conj().T
+
+
+def mousse(w, grads, rates, beta=0.95, every=20, longest=10_000, **options):
+    """The roots are exact, so they differ from sgdx's by about 0.1%."""
+    covariances, roots, count = [0, 0], [np.eye(n) for n in w.shape], itertools.count()
+
+    def polar(x):
+        (a, b), is_due = roots, next(count) % every == 0
+        for axis, outer in enumerate([x @ b @ b @ x.conj().T, x.conj().T @ a @ a @ x]):
+            covariances[axis] = beta * covariances[axis] + (1 - beta) * outer / np.trace(outer)
+            if is_due and w.shape[axis] <= longest:
+                roots[axis] = inverse_fourth_root(covariances[axis])
+        o = polar_express(a @ x @ b)
+        return a @ o @ b * np.linalg.norm(o) / np.linalg.norm(a @ o @ b)
+
+    return muon(w, grads, rates, polar=polar, **options)
 
 
 def soap(w, grads, rates, eps, every=10, nesterov=True, longest=10_000, weight_decay=0.1):

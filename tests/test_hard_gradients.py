@@ -67,6 +67,8 @@ BOUNDS = {
     "adafactor": (at_rate_one(sgdx.adafactor), 1),
     "schedule-free": (at_rate_one(sgdx.schedule_free_adamw), 31.7),
     "muon": (at_rate_one(sgdx.muon, weight_decay=None), 0.23),
+    "normuon": (at_rate_one(sgdx.normuon, weight_decay=None), 0.23),
+    "mousse": (at_rate_one(sgdx.mousse, weight_decay=None), 0.23),
     "soap": (at_rate_one(sgdx.soap, weight_decay=None), 1.4),
     "16-bit soap": (at_rate_one(sgdx.soap, weight_decay=None, state_precision="16bit"), 1.4),
     "one-sided soap": (at_rate_one(sgdx.soap, weight_decay=None, longest_side=ROWS), 1.4),
@@ -112,7 +114,7 @@ def clipped_to(limit):
 SCALE_FREE = {
     "lion": (ALL["lion"], 1e-15, 1e25),
     "lars": (ALL["lars"], 1e-15, 1e25),
-    "muon": (ALL["muon"], 1e-15, 1e25),
+    **{name: (ALL[name], 1e-20, 1e25) for name in ("muon", "normuon", "mousse")},
     "torch's muon": (ALL["torch's muon"], 1e-5, 1e25),
     "optax's muon": (ALL["optax's muon"], 1e-3, 1e25),
     "adamax": (at_rate_one(sgdx.adamax, eps=0.0), 1e-15, 1e25),

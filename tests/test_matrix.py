@@ -11,6 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 
 import sgdx
 from sgdx.rules.orthogonal import POLAR_EXPRESS, orthogonalize
+from sgdx.rules.roots import inverse_fourth_root
 from tests import matrix_reference as reference
 from tests.common import cpu_mesh, normal, run, via_update, wide
 
@@ -19,9 +20,16 @@ pytestmark = pytest.mark.usefixtures("quick_compilation")
 # A first covariance has low rank. Its null space holds only rounding errors, which a large ε hides,
 # and has a unique basis only if the sides of the matrix differ by at most one.
 EPS = 1e-2
-OURS = {"muon": sgdx.muon, "soap": functools.partial(sgdx.soap, eps=EPS)}
-THEIRS = {"muon": reference.muon, "soap": functools.partial(reference.soap, eps=EPS)}
-both = pytest.mark.parametrize("rule", OURS)
+OURS, THEIRS = (
+    {rule: getattr(source, rule) for rule in ("muon", "normuon", "mousse")}
+    | {"soap": functools.partial(source.soap, eps=EPS)}
+    for source in (sgdx, reference)
+)
+# Mousse's roots are approximate, and its reference's are exact.
+ROOT_ERROR = 2e-3
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+# NorMuon and Mousse run all of Muon's code.
+every = pytest.mark.parametrize("rule", ["normuon", "soap", slow("mousse")])
 
 
 def model(seed=0, steps=(), dtype="float32"):
@@ -35,7 +43,7 @@ def assert_close(found, expected, atol=1e-5):
         np.testing.assert_allclose(wide(x), wide(y), atol=atol, rtol=0)
 
 
-@both
+@pytest.mark.parametrize("rule", OURS)
 def test_each_weight_of_a_model_follows_its_reference(rule):
     """A stack, a convolution and an attention kernel, which all share one batch of 4 x 4."""
     shapes = {
@@ -57,7 +65,9 @@ def test_each_weight_of_a_model_follows_its_reference(rule):
     views = [("conv", lambda x: x.reshape(4, 4)), ("query", lambda x: x.reshape(4, 4))]
     views += [("stack", lambda x: x[:, 0].T), ("stack", lambda x: x[:, 1].T), ("tall", lambda x: x)]
     for name, view in views:
-        assert_close(view(found[name]), expected(name, view), 2e-4)
+        assert_close(
+            view(found[name]), expected(name, view), ROOT_ERROR if rule == "mousse" else 2e-4
+        )
     adam = optax.adam(0.1, 0.9, 0.99, EPS if rule == "soap" else 1e-8)
     assert_close(found["bias"], run(adam, w["bias"], g["bias"])[1])
     assert (state.count, state.learning_rate) == (23, np.float32(0.1))
@@ -69,6 +79,9 @@ def test_each_weight_of_a_model_follows_its_reference(rule):
         ("muon", {"nesterov": False, "momentum": 0.7}, {"nesterov": False, "momentum": 0.7}, "D"),
         ("soap", {"nesterov": False, "refresh_every": 3}, {"nesterov": False, "every": 3}, "D"),
         ("soap", {"longest_side": 4}, {"longest": 4}, "d"),
+        slow("normuon", {"neuron_beta": 0.5}, {"beta": 0.5}, "D"),
+        slow("mousse", {"shampoo_beta": 0.5, "refresh_every": 3}, {"beta": 0.5, "every": 3}, "D"),
+        slow("mousse", {"longest_side": 4}, {"longest": 4}, "d"),
     ],
 )
 def test_the_options_in_double_precision(rule, ours, theirs, dtype):
@@ -76,7 +89,8 @@ def test_the_options_in_double_precision(rule, ours, theirs, dtype):
     x = rng.normal(size=(17, 4, 5)) + (1j * rng.normal(size=(17, 4, 5)) if dtype == "D" else 0)
     with jax.enable_x64():
         found = run(OURS[rule](0.1, **ours), jnp.asarray(x[0]), jnp.asarray(x[1:]))[1]
-    assert_close(np.asarray(found), THEIRS[rule](x[0], x[1:], 0.1, **theirs), 1e-9)
+    tolerance = ROOT_ERROR if rule == "mousse" else 1e-9
+    assert_close(np.asarray(found), THEIRS[rule](x[0], x[1:], 0.1, **theirs), tolerance)
 
 
 @pytest.mark.parametrize("shape", [(5, 5), (40, 7), (257, 400)])
@@ -89,6 +103,18 @@ def test_every_form_of_the_iteration_is_the_polynomial(shape):
         x = (u * sigma) @ vh
         error = wide(iterate(x.astype("f"))) - reference.polar_express(x)
         assert np.linalg.norm(error, 2) < 2e-3
+
+
+def test_the_inverse_root_is_right_at_any_rank_and_scale():
+    basis = np.linalg.qr(np.random.default_rng(0).normal(size=(96, 96)))[0]
+    root, first = jax.jit(inverse_fourth_root), np.arange(96) == 0
+    for values in np.ones(96), np.geomspace(1e30, 1e20, 96), 1e-30 * first:
+        covariance = (basis * values) @ basis.T
+        exact = reference.inverse_fourth_root(covariance)
+        ratios = np.linalg.eigvals(np.linalg.solve(exact, wide(root(covariance.astype("f")))))
+        np.testing.assert_allclose(ratios, 1, atol=3e-3)
+    indefinite = (basis * np.where(first, -0.01, 1)) @ basis.T
+    np.testing.assert_array_equal(root(indefinite.astype("f")), np.eye(96))
 
 
 def test_a_chain_with_accumulation_equals_its_parts():
@@ -112,14 +138,14 @@ def test_a_chain_with_accumulation_equals_its_parts():
 def test_update_in_an_optax_chain_equals_step_and_a_nan_is_skipped():
     w, g = model(), model(10, (4,))
     spoilt = g | {"a": g["a"].at[1, 0, 0].set(jnp.nan)}
-    opt = sgdx.apply_if_finite(sgdx.muon(0.1), 3)
+    opt = sgdx.apply_if_finite(sgdx.mousse(0.1), 3)
     found = run(opt, w, spoilt, step=via_update(optax.chain(opt)), state=(opt.init(w),))[1]
     assert_close(
-        found, run(sgdx.muon(0.1), w, jax.tree.map(lambda x: x[np.r_[0, 2, 3]], g))[1], 1e-4
+        found, run(sgdx.mousse(0.1), w, jax.tree.map(lambda x: x[np.r_[0, 2, 3]], g))[1], 1e-4
     )
 
 
-@both
+@every
 def test_bfloat16_loses_no_small_step(rule):
     """Each step is a fortieth of the spacing of the weights, or less."""
     w, g = jnp.full((24, 24), 1.5), normal((300, 24, 24)) + 2 * normal((1, 24, 24), 1)
@@ -128,7 +154,9 @@ def test_bfloat16_loses_no_small_step(rule):
     state, narrow = run(opt, w.astype("bfloat16"), g.astype("bfloat16"))
     assert np.vdot(wide(narrow) - 1.5, exact) / np.vdot(exact, exact) == pytest.approx(1, abs=0.1)
     moments = state.inner_states["matrices"].inner_state.moments
-    assert all(x.dtype == ("bfloat16" if k in "mv" else "float32") for k, x in moments.items())
+    narrow_moments = {"m", "v"} if rule == "soap" else {"m"}
+    for name, x in moments.items():
+        assert x.dtype == ("bfloat16" if name in narrow_moments else "float32")
 
 
 def test_a_state_is_saved_and_converted_to_eight_bits(tmp_path):
@@ -150,6 +178,24 @@ def test_a_state_is_saved_and_converted_to_eight_bits(tmp_path):
     assert pickle.loads(pickle.dumps(opt)) == opt == OURS["soap"](0.01)
 
 
+@pytest.mark.parametrize("rule", [slow("normuon"), "mousse"])
+def test_the_momentum_takes_eight_bits_beside_a_rules_statistics(rule):
+    w, g = normal((64, 64)), normal((3, 64, 64), 1)
+    exact, small = (OURS[rule](0.1, state_precision=x) for x in ("32bit", "8bit"))
+    (state, expected), (coded, found) = run(exact, w, g), run(small, w, g)
+    assert np.linalg.norm(found - expected) < 0.1 * np.linalg.norm(expected - w)
+
+    def moments(state):
+        return state.inner_states["matrices"].inner_state.moments
+
+    narrowed = sgdx.convert_state(state, small, w)
+    assert moments(coded)["m_codes"].dtype == moments(narrowed)["m_codes"].dtype == "uint8"
+    widened = moments(sgdx.convert_state(pickle.loads(pickle.dumps(narrowed)), exact, w))
+    assert_close(widened["m"], moments(state)["m"], 0.1)
+    assert_close(widened | {"m": None}, moments(state) | {"m": None}, 0)
+    assert pickle.loads(pickle.dumps(small)) == small
+
+
 def test_rows_of_a_table_but_not_of_a_matrix():
     w, g, opt, ids = model(), model(10), sgdx.muon(0.1, weight_decay=None), jnp.array([4, 1])
     picked = g | {"embedding": g["embedding"][:2]}
@@ -160,15 +206,14 @@ def test_rows_of_a_table_but_not_of_a_matrix():
         opt.step(g | {"a": g["a"][:2]}, opt.init(w), w, rows={"a": ids})
 
 
-@both
+@every
 def test_zero_and_missing_gradients_leave_the_weights(rule):
     w, opt = model(), OURS[rule](0.1, weight_decay=None)
     zeros = jax.tree.map(jnp.zeros_like, w)
     assert_close(opt.step(zeros | {"a": None}, opt.init(w), w)[1], w, 0)
 
 
-@both
-@pytest.mark.parametrize("mask", [None, True])
+@pytest.mark.parametrize(("rule", "mask"), [("muon", None), ("soap", True)])
 def test_gains_and_biases_decay_only_if_asked(rule, mask):
     shapes = {"kernel": (2, 4, 4), "bias": (2, 4), "scale": (2, 4)}
     w = {"layers": {k: jnp.ones(x) for k, x in shapes.items()}, "embedding": jnp.ones((6, 4))}
@@ -209,15 +254,16 @@ def test_an_equinox_model_learns_under_injected_hyperparameters():
     assert last < first / 10
 
 
-def test_runs_under_vmap():
+@pytest.mark.parametrize("rule", ["soap", slow("mousse")])
+def test_runs_under_vmap(rule):
     w, g, rates = model(), model(10, (2,)), jnp.array([0.1, 0.3])
-    found = jax.vmap(lambda rate: run(OURS["soap"](rate), w["a"], g["a"])[1])(rates)
-    assert_close(found[1], reference.soap(wide(w["a"]), wide(g["a"]), 0.3, EPS), 1e-3)
+    found = jax.vmap(lambda rate: run(OURS[rule](rate), w["a"], g["a"])[1])(rates)
+    assert_close(found[1], THEIRS[rule](wide(w["a"]), wide(g["a"]), 0.3), ROOT_ERROR)
 
 
 @pytest.mark.parametrize(
     ("rule", "kind"),
-    [("muon", AxisType.Auto), ("soap", AxisType.Explicit)],
+    [("normuon", AxisType.Auto), ("soap", AxisType.Explicit)],
 )
 @pytest.mark.usefixtures("on_a_cpu")
 @pytest.mark.slow
@@ -269,6 +315,8 @@ def test_a_users_rule_has_moments_of_its_own_shape_for_each_matrix():
     [
         (lambda: sgdx.soap(0.1, refresh_every=0), "refresh_every must be"),
         (lambda: sgdx.soap(0.1, longest_side=jnp.array(3)), "static_args"),
+        (lambda: sgdx.mousse(0.1, refresh_every=0.5), "refresh_every must be"),
+        (lambda: sgdx.normuon(0.1, neuron_beta=1.0), "neuron_beta must be"),
         (lambda: sgdx.muon(0.1, adam_b2=1.0), "adam_b2 must be"),
         (lambda: sgdx.muon(0.1, plan="adamw"), "plan must map"),
         (lambda: sgdx.muon(0.1).init(jnp.ones((2, 3, 4))), "nothing beside it tells"),

@@ -61,6 +61,7 @@ def as_on_a_gpu(on_a_cpu, monkeypatch):
     ("opt", "kind"),
     [
         (SOAP, AUTO),
+        pytest.param(sgdx.mousse(0.1, plan=PLAN), AUTO, marks=pytest.mark.slow),
         (SPLIT, EXPLICIT),
         (sgdx.apply_if_finite(SPLIT, 1), AUTO),
         (sgdx.adafactor(0.1, min_dim_size_to_factor=4), AUTO),

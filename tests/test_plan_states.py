@@ -63,7 +63,9 @@ SHAPES = {"kept": (3, 3), "lm_head.weight": (3, 3), "qkv": (3, 9), "hidden": (3,
 EARLIER = {"lm_head.weight": Matrix(), "qkv": Matrix(), "hidden": "adamw"}
 
 
-@pytest.mark.parametrize("factory", [sgdx.muon, sgdx.soap])
+@pytest.mark.parametrize(
+    "factory", [sgdx.muon, sgdx.soap, pytest.param(sgdx.mousse, marks=pytest.mark.slow)]
+)
 def test_a_state_is_carried_over_to_another_plan(factory):
     w = {name: normal(shape) for name, shape in SHAPES.items()}
     g = {name: normal((12, *shape), 1) for name, shape in SHAPES.items()}

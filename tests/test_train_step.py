@@ -77,6 +77,8 @@ RECIPES = {
     "by size": (lambda _: sgdx.from_rule(sgdx.Rule(by_size), 0.1), 1, False),
     "lamb": (lambda _: clipped(sgdx.lamb(0.01, eps=1e-3)), 1, False),
     "adafactor": (lambda _: sgdx.adafactor(0.01), 1, False),
+    "normuon": (lambda plan: sgdx.normuon(0.01, adam_eps=1e-3, plan=plan), 1, True),
+    "mousse": (lambda plan: sgdx.mousse(0.01, adam_eps=1e-3, plan=plan), 1, True),
 }
 
 
@@ -113,7 +115,9 @@ def check(body, recipe, is_tied, penalty):
     make, count, takes_layers = RECIPES[recipe]
     matrix = sgdx.Matrix(0, 2) if body == "axis 1" else sgdx.Matrix()
     opt = make({"*/gain": "adamw", "*/up": matrix, "*/down": matrix})
-    step, (state, *_) = assert_agree(loss, opt, params, TOKENS)
+    # The inverse root of a covariance of low rank magnifies rounding errors.
+    atol = 5e-4 if recipe == "mousse" else 2e-5
+    step, (state, *_) = assert_agree(loss, opt, params, TOKENS, atol=atol)
     found = step.explain(state, params, TOKENS)
     if takes_layers and BODIES[body][1]:
         assert found.held.keys() == ({"embedding"} if is_tied else set())
@@ -128,7 +132,7 @@ def check(body, recipe, is_tied, penalty):
 def test_each_recipe_on_a_random_model(seed):
     rng = np.random.default_rng(seed)
     # Every body comes up, and the recipes that take single layers meet models that have them.
-    bodies = [*BODIES][:7] if seed < 13 else [*BODIES][7:]
+    bodies = [*BODIES][7:] if 13 <= seed < 16 else [*BODIES][:7]
     check(bodies[seed % len(bodies)], [*RECIPES][seed], *(rng.random(2) < 0.5) * [1, 0.01])
 
 

@@ -1,4 +1,6 @@
-"""SOAP and Muon for a whole model: a rule for its hidden matrices, and AdamW for the rest."""
+"""The optimizers that give a model's hidden matrices a rule of their own, and the rest AdamW."""
+
+from typing import NamedTuple
 
 import jax
 
@@ -8,11 +10,55 @@ from sgdx.engine.link import Link
 from sgdx.engine.scalars import Hyperparameter
 from sgdx.links.planned import by_plan
 from sgdx.optimizers.factory import LearningRate, from_rule
-from sgdx.rules import arithmetic, matrix
+from sgdx.rules import arithmetic, matrix, preconditioned
 from sgdx.rules.plan import Overrides
+from sgdx.rules.rule import Rule
 from sgdx.state.storage import Precision
 
 _LONGEST_SIDE = 10_000
+
+
+class _Adam(NamedTuple):
+    """The settings for the weights that the plan leaves to AdamW."""
+
+    b1: Hyperparameter
+    b2: Hyperparameter
+    eps: Hyperparameter
+
+    def checked(self) -> "_Adam":
+        """Raises under the names that Muon gives these."""
+        _checks.check_hyperparameters(_checks.DECAY, adam_b1=self.b1, adam_b2=self.b2)
+        _checks.check_hyperparameters(_checks.NON_NEGATIVE, adam_eps=self.eps)
+        return self
+
+
+class _Shared(NamedTuple):
+    """The arguments that all these optimizers take."""
+
+    learning_rate: LearningRate
+    plan: Overrides | None
+    weight_decay: Hyperparameter | None
+    mask: PyTree
+    multipliers: PyTree
+    state_precision: Precision
+
+    def optimizer(self, rule: Rule, adam: _Adam, **hyperparameters: Hyperparameter) -> Link:
+        """`rule` with its hyperparameters for the matrices, and AdamW for the other weights."""
+        common = self.weight_decay, self.mask, self.multipliers, self.state_precision, None
+        matrices = from_rule(rule, self.learning_rate, *common, **hyperparameters)
+        others = from_rule(arithmetic.ADAM, self.learning_rate, *common, **adam._asdict())
+        return by_plan(matrices, others, self.plan).changed(decays_no_vectors=self.mask is None)
+
+
+def _longest(longest_side: int | None) -> int:
+    if isinstance(longest_side, jax.Array):
+        raise TypeError(
+            "longest_side sets the state's shapes, so it must be an int; give "
+            'optax.inject_hyperparams static_args="longest_side"'
+        )
+    longest = _LONGEST_SIDE if longest_side is None else longest_side
+    _checks.check_numbers(_checks.COUNTING, longest_side=longest)
+    return longest
 
 
 def muon(
@@ -52,14 +98,100 @@ def muon(
     >>> print(jnp.diag(w["kernel"]).round(1))
     [-0.2 -0.2 -0.2 -0.2]
     """
-    _checks.check_hyperparameters(_checks.DECAY, adam_b1=adam_b1, adam_b2=adam_b2)
-    shared = learning_rate, weight_decay, mask, multipliers, state_precision
-    both = by_plan(
-        from_rule(matrix.MUON, *shared, momentum=momentum, nesterov=bool(nesterov)),
-        from_rule(arithmetic.ADAM, *shared, b1=adam_b1, b2=adam_b2, eps=adam_eps),
-        plan,
+    shared = _Shared(learning_rate, plan, weight_decay, mask, multipliers, state_precision)
+    adam = _Adam(adam_b1, adam_b2, adam_eps).checked()
+    return shared.optimizer(matrix.MUON, adam, momentum=momentum, nesterov=bool(nesterov))
+
+
+def normuon(
+    learning_rate: LearningRate,
+    *,
+    momentum: Hyperparameter = 0.9,
+    nesterov: bool = True,
+    neuron_beta: Hyperparameter = 0.95,
+    adam_b1: Hyperparameter = 0.9,
+    adam_b2: Hyperparameter = 0.99,
+    adam_eps: Hyperparameter = 1e-8,
+    plan: Overrides | None = None,
+    weight_decay: Hyperparameter | None = 0.1,
+    mask: PyTree = None,
+    multipliers: PyTree = None,
+    state_precision: Precision = "auto",
+) -> Link:
+    """NorMuon (Li et al., 2025): Muon, with steps of about the same size for all neurons.
+
+    With O Muon's step:  v ← βv + (1 − β) · the mean of O² for each output;
+    W ← W + O / √v, rescaled to the norm of O
+
+    Args:
+        neuron_beta: β.
+        learning_rate, momentum, nesterov, adam_b1, adam_b2, adam_eps: as for `muon`.
+        plan, weight_decay, mask, multipliers, state_precision: as for `muon`.
+
+    >>> w, grads = {"kernel": jnp.zeros((1, 2))}, {"kernel": jnp.array([[1.0, 0.1]])}
+    >>> opt = normuon(1.0, plan={"kernel": sgdx.Matrix()})
+    >>> print(opt.step(grads, opt.init(w), w)[1]["kernel"].round(1))
+    [[-0.2 -0.2]]
+    """
+    shared = _Shared(learning_rate, plan, weight_decay, mask, multipliers, state_precision)
+    adam = _Adam(adam_b1, adam_b2, adam_eps).checked()
+    return shared.optimizer(
+        preconditioned.NORMUON,
+        adam,
+        momentum=momentum,
+        nesterov=bool(nesterov),
+        neuron_beta=neuron_beta,
     )
-    return both.changed(decays_no_vectors=mask is None)
+
+
+def mousse(
+    learning_rate: LearningRate,
+    *,
+    momentum: Hyperparameter = 0.9,
+    nesterov: bool = True,
+    shampoo_beta: Hyperparameter = 0.95,
+    refresh_every: int = 20,
+    longest_side: int | None = None,
+    adam_b1: Hyperparameter = 0.9,
+    adam_b2: Hyperparameter = 0.99,
+    adam_eps: Hyperparameter = 1e-8,
+    plan: Overrides | None = None,
+    weight_decay: Hyperparameter | None = 0.1,
+    mask: PyTree = None,
+    multipliers: PyTree = None,
+    state_precision: Precision = "auto",
+) -> Link:
+    """Mousse (Zhang et al., 2026): Muon, in coordinates in which the momentum is partly whitened.
+
+    With N Muon's momentum:  W ← W − A · polar(ANB) · B, at the size of Muon's step.
+    A = L^(−1/4) and B = R^(−1/4), where L averages NB²Nᵀ and R averages NᵀA²N, each over its trace.
+
+    Args:
+        learning_rate: η for all the weights. The best is about twice Muon's.
+        shampoo_beta: the decay rate of L and R.
+        refresh_every: the steps between updates of A and B. The first follows step 1.
+        longest_side: a longer side of a matrix is not whitened. None stands for 10,000.
+        state_precision: as for `from_rule`, but L, R, A and B keep 32 bits.
+        momentum, nesterov, adam_b1, adam_b2, adam_eps: as for `muon`.
+        plan, weight_decay, mask, multipliers: as for `muon`.
+
+    Once it has seen a gradient, it steps further where the gradients are small:
+
+    >>> w, grads, opt = jnp.zeros((2, 2)), jnp.diag(jnp.array([1.0, 0.25])), mousse(1.0)
+    >>> state, w = opt.step(grads, opt.init(w), w)
+    >>> print(jnp.diag(opt.step(grads, state, 0 * w)[1]).round(1))
+    [-0.1 -0.3]
+    """
+    _checks.check_numbers(_checks.COUNTING, refresh_every=refresh_every)
+    shared = _Shared(learning_rate, plan, weight_decay, mask, multipliers, state_precision)
+    return shared.optimizer(
+        preconditioned.mousse_rule(_longest(longest_side)),
+        _Adam(adam_b1, adam_b2, adam_eps).checked(),
+        momentum=momentum,
+        nesterov=bool(nesterov),
+        shampoo_beta=shampoo_beta,
+        refresh_every=refresh_every,
+    )
 
 
 def soap(
@@ -104,17 +236,11 @@ def soap(
     >>> print(abs(w["kernel"]).max() < 0.1)
     True
     """
-    if isinstance(longest_side, jax.Array):
-        raise TypeError(
-            "longest_side sets the state's shapes, so it must be an int; give "
-            'optax.inject_hyperparams static_args="longest_side"'
-        )
-    longest = _LONGEST_SIDE if longest_side is None else longest_side
-    _checks.check_numbers(_checks.COUNTING, refresh_every=refresh_every, longest_side=longest)
-    shared = learning_rate, weight_decay, mask, multipliers, state_precision
-    rotated = from_rule(
-        matrix.soap_rule(longest),
-        *shared,
+    _checks.check_numbers(_checks.COUNTING, refresh_every=refresh_every)
+    shared = _Shared(learning_rate, plan, weight_decay, mask, multipliers, state_precision)
+    return shared.optimizer(
+        matrix.soap_rule(_longest(longest_side)),
+        _Adam(b1, b2, eps),
         b1=b1,
         b2=b2,
         eps=eps,
@@ -122,5 +248,3 @@ def soap(
         refresh_every=refresh_every,
         nesterov=bool(nesterov),
     )
-    both = by_plan(rotated, from_rule(arithmetic.ADAM, *shared, b1=b1, b2=b2, eps=eps), plan)
-    return both.changed(decays_no_vectors=mask is None)
