@@ -55,9 +55,10 @@ def test_each_weight_of_a_model_follows_its_reference(rule):
     }
     plan = {"conv": sgdx.Matrix((0, 1), 2), "query": sgdx.Matrix(0, (1, 2))}
     plan["stack"] = sgdx.Matrix(2, 0)
+    adam_rate = optax.linear_schedule(0.03, 0.01, 20)
     w = {name: normal(shape, i) for i, (name, shape) in enumerate(shapes.items())}
     g = {name: normal((23, *shape), 9 + i) for i, (name, shape) in enumerate(shapes.items())}
-    state, found = run(OURS[rule](0.1, plan=plan), w, g)
+    state, found = run(OURS[rule](0.1, plan=plan, adam_learning_rate=adam_rate), w, g)
 
     def expected(name, view):
         return THEIRS[rule](view(wide(w[name])), map(view, wide(g[name])), 0.1)
@@ -68,7 +69,7 @@ def test_each_weight_of_a_model_follows_its_reference(rule):
         assert_close(
             view(found[name]), expected(name, view), ROOT_ERROR if rule == "mousse" else 2e-4
         )
-    adam = optax.adam(0.1, 0.9, 0.99, EPS if rule == "soap" else 1e-8)
+    adam = optax.adam(adam_rate, 0.9, 0.99, EPS if rule == "soap" else 1e-8)
     assert_close(found["bias"], run(adam, w["bias"], g["bias"])[1])
     assert (state.count, state.learning_rate) == (23, np.float32(0.1))
 
@@ -317,6 +318,7 @@ def test_a_users_rule_has_moments_of_its_own_shape_for_each_matrix():
         (lambda: sgdx.soap(0.1, longest_side=jnp.array(3)), "static_args"),
         (lambda: sgdx.mousse(0.1, refresh_every=0.5), "refresh_every must be"),
         (lambda: sgdx.normuon(0.1, neuron_beta=1.0), "neuron_beta must be"),
+        (lambda: sgdx.soap(0.1, adam_learning_rate=-1), "adam_learning_rate must be"),
         (lambda: sgdx.muon(0.1, adam_b2=1.0), "adam_b2 must be"),
         (lambda: sgdx.muon(0.1, plan="adamw"), "plan must map"),
         (lambda: sgdx.muon(0.1).init(jnp.ones((2, 3, 4))), "nothing beside it tells"),

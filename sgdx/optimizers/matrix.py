@@ -21,6 +21,7 @@ _LONGEST_SIDE = 10_000
 class _Adam(NamedTuple):
     """The settings for the weights that the plan leaves to AdamW."""
 
+    learning_rate: LearningRate | None
     b1: Hyperparameter
     b2: Hyperparameter
     eps: Hyperparameter
@@ -46,7 +47,10 @@ class _Shared(NamedTuple):
         """`rule` with its hyperparameters for the matrices, and AdamW for the other weights."""
         common = self.weight_decay, self.mask, self.multipliers, self.state_precision, None
         matrices = from_rule(rule, self.learning_rate, *common, **hyperparameters)
-        others = from_rule(arithmetic.ADAM, self.learning_rate, *common, **adam._asdict())
+        rate = self.learning_rate if adam.learning_rate is None else adam.learning_rate
+        if isinstance(rate, int | float):
+            _checks.check_hyperparameters(_checks.NON_NEGATIVE, adam_learning_rate=rate)
+        others = from_rule(arithmetic.ADAM, rate, *common, b1=adam.b1, b2=adam.b2, eps=adam.eps)
         return by_plan(matrices, others, self.plan).changed(decays_no_vectors=self.mask is None)
 
 
@@ -66,6 +70,7 @@ def muon(
     *,
     momentum: Hyperparameter = 0.9,
     nesterov: bool = True,
+    adam_learning_rate: LearningRate | None = None,
     adam_b1: Hyperparameter = 0.9,
     adam_b2: Hyperparameter = 0.99,
     adam_eps: Hyperparameter = 1e-8,
@@ -80,10 +85,12 @@ def muon(
     M ← μM + (1 − μ)G;  W ← W − 0.2 η √max(rows, columns) · polar(μM + (1 − μ)G)
 
     Args:
-        learning_rate: η for all the weights, on AdamW's scale.
+        learning_rate: η, on AdamW's scale.
         momentum: μ.
         nesterov: if False, the step is polar(M).
-        adam_b1: β₁ for the weights that the plan leaves to AdamW.
+        adam_learning_rate: the rate for the weights that the plan leaves to AdamW; by default η.
+            It takes the place of η for them, so it needs a schedule of its own.
+        adam_b1: their β₁.
         adam_b2: their β₂.
         adam_eps: their ε.
         plan: which weights are matrices: a result of `sgdx.plan`, or overrides for it.
@@ -99,7 +106,7 @@ def muon(
     [-0.2 -0.2 -0.2 -0.2]
     """
     shared = _Shared(learning_rate, plan, weight_decay, mask, multipliers, state_precision)
-    adam = _Adam(adam_b1, adam_b2, adam_eps).checked()
+    adam = _Adam(adam_learning_rate, adam_b1, adam_b2, adam_eps).checked()
     return shared.optimizer(matrix.MUON, adam, momentum=momentum, nesterov=bool(nesterov))
 
 
@@ -109,6 +116,7 @@ def normuon(
     momentum: Hyperparameter = 0.9,
     nesterov: bool = True,
     neuron_beta: Hyperparameter = 0.95,
+    adam_learning_rate: LearningRate | None = None,
     adam_b1: Hyperparameter = 0.9,
     adam_b2: Hyperparameter = 0.99,
     adam_eps: Hyperparameter = 1e-8,
@@ -125,8 +133,8 @@ def normuon(
 
     Args:
         neuron_beta: β.
-        learning_rate, momentum, nesterov, adam_b1, adam_b2, adam_eps: as for `muon`.
-        plan, weight_decay, mask, multipliers, state_precision: as for `muon`.
+        learning_rate, momentum, nesterov, adam_learning_rate, adam_b1, adam_b2: as for `muon`.
+        adam_eps, plan, weight_decay, mask, multipliers, state_precision: as for `muon`.
 
     >>> w, grads = {"kernel": jnp.zeros((1, 2))}, {"kernel": jnp.array([[1.0, 0.1]])}
     >>> opt = normuon(1.0, plan={"kernel": sgdx.Matrix()})
@@ -134,7 +142,7 @@ def normuon(
     [[-0.2 -0.2]]
     """
     shared = _Shared(learning_rate, plan, weight_decay, mask, multipliers, state_precision)
-    adam = _Adam(adam_b1, adam_b2, adam_eps).checked()
+    adam = _Adam(adam_learning_rate, adam_b1, adam_b2, adam_eps).checked()
     return shared.optimizer(
         preconditioned.NORMUON,
         adam,
@@ -152,6 +160,7 @@ def mousse(
     shampoo_beta: Hyperparameter = 0.95,
     refresh_every: int = 20,
     longest_side: int | None = None,
+    adam_learning_rate: LearningRate | None = None,
     adam_b1: Hyperparameter = 0.9,
     adam_b2: Hyperparameter = 0.99,
     adam_eps: Hyperparameter = 1e-8,
@@ -167,12 +176,12 @@ def mousse(
     A = L^(−1/4) and B = R^(−1/4), where L averages NB²Nᵀ and R averages NᵀA²N, each over its trace.
 
     Args:
-        learning_rate: η for all the weights. The best is about twice Muon's.
+        learning_rate: η. The best is about twice Muon's.
         shampoo_beta: the decay rate of L and R.
         refresh_every: the steps between updates of A and B. The first follows step 1.
         longest_side: a longer side of a matrix is not whitened. None stands for 10,000.
         state_precision: as for `from_rule`, but L, R, A and B keep 32 bits.
-        momentum, nesterov, adam_b1, adam_b2, adam_eps: as for `muon`.
+        momentum, nesterov, adam_learning_rate, adam_b1, adam_b2, adam_eps: as for `muon`.
         plan, weight_decay, mask, multipliers: as for `muon`.
 
     Once it has seen a gradient, it steps further where the gradients are small:
@@ -186,7 +195,7 @@ def mousse(
     shared = _Shared(learning_rate, plan, weight_decay, mask, multipliers, state_precision)
     return shared.optimizer(
         preconditioned.mousse_rule(_longest(longest_side)),
-        _Adam(adam_b1, adam_b2, adam_eps).checked(),
+        _Adam(adam_learning_rate, adam_b1, adam_b2, adam_eps).checked(),
         momentum=momentum,
         nesterov=bool(nesterov),
         shampoo_beta=shampoo_beta,
@@ -204,6 +213,7 @@ def soap(
     refresh_every: int = 10,
     nesterov: bool = True,
     longest_side: int | None = None,
+    adam_learning_rate: LearningRate | None = None,
     plan: Overrides | None = None,
     weight_decay: Hyperparameter | None = 0.1,
     mask: PyTree = None,
@@ -215,7 +225,7 @@ def soap(
     W ← W + A · adam(AᵀGB) · Bᵀ, shortened if its root mean square is over 1.4 η
 
     Args:
-        learning_rate: η for all the weights, on AdamW's scale.
+        learning_rate: η, on AdamW's scale.
         b1: Adam's β₁, also for the weights that the plan leaves to AdamW.
         b2: likewise its β₂.
         eps: likewise its ε.
@@ -223,6 +233,7 @@ def soap(
         refresh_every: the steps between updates of the bases, after the first ten steps.
         nesterov: whether the matrices have Nesterov's momentum, as in `nadam`.
         longest_side: a longer side of a matrix is not rotated. None stands for 10,000.
+        adam_learning_rate: as for `muon`.
         plan: which weights are matrices: a result of `sgdx.plan`, or overrides for it.
         weight_decay: λ; adds −ηλW to each step.
         mask: which weights decay, as for `from_rule`; by default all but gains and biases.
@@ -240,7 +251,7 @@ def soap(
     shared = _Shared(learning_rate, plan, weight_decay, mask, multipliers, state_precision)
     return shared.optimizer(
         matrix.soap_rule(_longest(longest_side)),
-        _Adam(b1, b2, eps),
+        _Adam(adam_learning_rate, b1, b2, eps),
         b1=b1,
         b2=b2,
         eps=eps,
