@@ -57,10 +57,11 @@ def inverse_fourth_root(covariance):
 
 def mousse(w, grads, rates, beta=0.95, every=20, longest=10_000, **options):
     """The roots are exact, so they differ from sgdx's by about 0.1%."""
-    covariances, roots, count = [0, 0], [np.eye(n) for n in w.shape], itertools.count()
+    covariances, roots, count = [0, 0], [np.eye(n) for n in w.shape], itertools.count(1)
 
     def polar(x):
-        (a, b), is_due = roots, next(count) % every == 0
+        (a, b), t = roots, next(count)
+        is_due = t in (1, 2, 4, 8, 16) or t % every == 0
         for axis, outer in enumerate([x @ b @ b @ x.conj().T, x.conj().T @ a @ a @ x]):
             covariances[axis] = beta * covariances[axis] + (1 - beta) * outer / np.trace(outer)
             if is_due and w.shape[axis] <= longest:

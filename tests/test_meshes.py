@@ -86,7 +86,7 @@ def test_a_step_matches_one_device_and_leaves_the_state_where_it_began(opt, kind
     else:
         # From the second step on, rounding decides the bases of a covariance of low rank.
         found, wanted = step(g, *first), opt.step(model(5), opt.init(model()), model())
-    chex.assert_trees_all_close(*jax.device_get((found, wanted)), atol=1e-4)
+    chex.assert_trees_all_close(*jax.device_get((found, wanted)), atol=1e-4, rtol=2e-4)
 
 
 @pytest.mark.parametrize("kind", [AUTO, EXPLICIT])

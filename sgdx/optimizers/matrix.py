@@ -45,8 +45,8 @@ class _Shared(NamedTuple):
 
     def optimizer(self, rule: Rule, adam: _Adam, **hyperparameters: Hyperparameter) -> Link:
         """`rule` with its hyperparameters for the matrices, and AdamW for the other weights."""
-        common = self.weight_decay, self.mask, self.multipliers, self.state_precision, None
-        matrices = from_rule(rule, self.learning_rate, *common, **hyperparameters)
+        common = self.weight_decay, self.mask, self.multipliers, self.state_precision
+        matrices = from_rule(rule, self.learning_rate, *common, initial=None, **hyperparameters)
         rate = self.learning_rate if adam.learning_rate is None else adam.learning_rate
         if isinstance(rate, int | float):
             _checks.check_hyperparameters(_checks.NON_NEGATIVE, adam_learning_rate=rate)
@@ -178,7 +178,8 @@ def mousse(
     Args:
         learning_rate: η. The best is about twice Muon's.
         shampoo_beta: the decay rate of L and R.
-        refresh_every: the steps between updates of A and B. The first follows step 1.
+        refresh_every: the steps between updates of A and B, which also follow steps 1, 2, 4, 8
+            and 16.
         longest_side: a longer side of a matrix is not whitened. None stands for 10,000.
         state_precision: as for `from_rule`, but L, R, A and B keep 32 bits.
         momentum, nesterov, adam_learning_rate, adam_b1, adam_b2, adam_eps: as for `muon`.

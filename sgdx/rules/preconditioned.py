@@ -57,10 +57,15 @@ class _Mousse(Orthogonalizing):
         step = muon.on_matrix(_times_right(left, s.B).astype(x.dtype), s, values)
         step = _as_long_as(step, _times_right(_times_left(s.A, step), s.B))
         # As in KL-Shampoo, each side is measured after the other's root has been applied.
-        beta, is_due = values["shampoo_beta"], (values["t"] - 1) % values["refresh_every"] == 0
+        beta, is_due = values["shampoo_beta"], _is_due(values["t"], values["refresh_every"])
         s.L, s.A = _advanced(s.L, s.A, right, beta, is_due)
         s.R, s.B = _advanced(s.R, s.B, adjoint(left), beta, is_due)
         return step
+
+
+def _is_due(t: Array, refresh_every: Array) -> Array:
+    """The first covariances change fast, so the roots are also found at steps 1, 2, 4, 8 and 16."""
+    return (t == jnp.array([1, 2, 4, 8, 16], t.dtype)).any() | (t % refresh_every == 0)
 
 
 def _advanced(
