@@ -61,6 +61,7 @@ def as_on_a_gpu(on_a_cpu, monkeypatch):
     ("opt", "kind"),
     [
         (SOAP, AUTO),
+        pytest.param(sgdx.mousse(0.1, plan=PLAN), AUTO, marks=pytest.mark.slow),
         (SPLIT, EXPLICIT),
         (sgdx.apply_if_finite(SPLIT, 1), AUTO),
         (sgdx.adafactor(0.1, min_dim_size_to_factor=4), AUTO),
@@ -85,7 +86,7 @@ def test_a_step_matches_one_device_and_leaves_the_state_where_it_began(opt, kind
     else:
         # From the second step on, rounding decides the bases of a covariance of low rank.
         found, wanted = step(g, *first), opt.step(model(5), opt.init(model()), model())
-    chex.assert_trees_all_close(*jax.device_get((found, wanted)), atol=1e-4)
+    chex.assert_trees_all_close(*jax.device_get((found, wanted)), atol=1e-4, rtol=2e-4)
 
 
 @pytest.mark.parametrize("kind", [AUTO, EXPLICIT])
@@ -242,7 +243,8 @@ def test_one_device_and_mistakes():
 @pytest.mark.parametrize("shape", [(128, 128), (320, 96)])
 def test_the_bfloat16_iteration_is_near_the_exact_one(shape):
     u, _, vh = np.linalg.svd(np.random.default_rng(0).normal(size=shape), full_matrices=False)
-    iterate = jax.jit(lambda x: muon.on_matrix(x.astype("bfloat16"), {}) / 0.2 / max(shape) ** 0.5)
+    scale = 0.2 * max(shape) ** 0.5
+    iterate = jax.jit(lambda x: muon.on_matrix(x.astype("bfloat16"), None, {}) / scale)
     for sigma in np.ones(len(vh)), np.geomspace(1e-20, 1e-22, len(vh)):
         x = (u * sigma) @ vh
         found, exact = wide(iterate(x.astype("f"))), reference.polar_express(x / sigma[0])

@@ -77,13 +77,13 @@ class StoredMoments:
         if name in self._rule.shapes and self._rule.scope == "leaf":
             # A sum along one axis inherits the others' sharding, but a state must keep its own.
             value = sharded_like(self._stored[name], value)
-        if CODES not in self._stored:
+        if name in self._stored:
             dtype, (noise, count, _) = self._stored[name].dtype, self._rounding
             self._hold({name: storage.encode(self._rule, name, value, old, dtype, noise, count)})
             return
         vars(self)[name] = value.astype(old.dtype)
         self._unsaved.add(name)
-        if len(self._unsaved) == len(self._old):
+        if self._unsaved == self._rule.weight_shaped.keys():
             stored_moments(self)
 
     def _hold(self, arrays: Mapping[str, Array]) -> None:
@@ -102,7 +102,7 @@ def stored_moments(s: StoredMoments) -> dict[str, Array]:
     """The arrays to keep in the state. Not a method, since a moment may have any name."""
     if not s._unsaved:
         return s._stored
-    kinds = s._rule.moments
+    kinds = s._rule.weight_shaped
     new = [_without_derivative(vars(s)[name].astype(jnp.float32)) for name in kinds]
     # A peak is read as rounded: the maximum has undone only those roundings that went down.
     exact = {name: vars(s)[name] for name, kind in kinds.items() if kind != "peak"}
@@ -119,7 +119,9 @@ def stored_moments(s: StoredMoments) -> dict[str, Array]:
 
 def _from_codes(rule: Rule, arrays: Mapping[str, Array]) -> dict[str, Array]:
     if SCALES in arrays:
-        return dict.fromkeys(rule.moments, scaled_codes.decode(arrays[CODES], arrays[SCALES]))
+        moment = scaled_codes.decode(arrays[CODES], arrays[SCALES])
+        own_shaped = {name: x for name, x in arrays.items() if name in rule.shapes}
+        return dict.fromkeys(rule.weight_shaped, moment) | own_shaped
     pair = paired_codes.decode([*rule.moments.values()][1], arrays[CODES])
     return dict(zip(rule.moments, pair, strict=True))
 

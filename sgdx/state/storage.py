@@ -31,13 +31,13 @@ def has_codes(rule: Rule) -> bool:
 
 
 def has_scaled_codes(rule: Rule) -> bool:
-    """Whether the rule has a single, signed moment, and updates it in the weight's own shape.
+    """Whether the rule has one moment shaped like the weight, signed and updated in that shape.
 
     Rounding is unbiased, and so is a step that is linear in the moment. Lion's sign is not.
     """
-    is_linear = rule.scope == "leaf" and (rule.is_linear or rule == LARS)
+    is_linear = rule.scope == "leaf" and not rule.shapes and (rule.is_linear or rule == LARS)
     in_place = is_linear or isinstance(rule.function, Orthogonalizing)
-    return [*map(is_signed, rule.moments.values())] == [True] and in_place and not rule.shapes
+    return [*map(is_signed, rule.weight_shaped.values())] == [True] and in_place
 
 
 def saturated(x: Array) -> Array:
