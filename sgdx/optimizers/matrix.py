@@ -9,7 +9,7 @@ from sgdx._trees import PyTree
 from sgdx.engine.link import Link
 from sgdx.engine.scalars import Hyperparameter
 from sgdx.links.planned import by_plan
-from sgdx.optimizers.factory import LearningRate, from_rule
+from sgdx.optimizers.factory import LearningRate, from_rule, keywords
 from sgdx.rules import arithmetic, matrix, preconditioned
 from sgdx.rules.plan import Overrides
 from sgdx.rules.rule import Rule
@@ -42,15 +42,16 @@ class _Shared(NamedTuple):
     mask: PyTree
     multipliers: PyTree
     state_precision: Precision
+    cautious_decay: bool
 
     def optimizer(self, rule: Rule, adam: _Adam, **hyperparameters: Hyperparameter) -> Link:
         """`rule` with its hyperparameters for the matrices, and AdamW for the other weights."""
-        common = self.weight_decay, self.mask, self.multipliers, self.state_precision
-        matrices = from_rule(rule, self.learning_rate, *common, initial=None, **hyperparameters)
+        common = keywords(self.learning_rate, *self[2:])
+        matrices = from_rule(rule, **common | hyperparameters)
         rate = self.learning_rate if adam.learning_rate is None else adam.learning_rate
         if isinstance(rate, int | float):
             _checks.check_hyperparameters(_checks.NON_NEGATIVE, adam_learning_rate=rate)
-        others = from_rule(arithmetic.ADAM, rate, *common, b1=adam.b1, b2=adam.b2, eps=adam.eps)
+        others = from_rule(arithmetic.ADAM, **common | adam._replace(learning_rate=rate)._asdict())
         return by_plan(matrices, others, self.plan).changed(decays_no_vectors=self.mask is None)
 
 
@@ -79,6 +80,7 @@ def muon(
     mask: PyTree = None,
     multipliers: PyTree = None,
     state_precision: Precision = "auto",
+    cautious_decay: bool = False,
 ) -> Link:
     """Muon (Jordan et al., 2024): momentum, made orthogonal, at the size of AdamW's step.
 
@@ -96,7 +98,7 @@ def muon(
         plan: which weights are matrices: a result of `sgdx.plan`, or overrides for it.
         weight_decay: λ; adds −ηλW to each step.
         mask: which weights decay, as for `from_rule`; by default all but gains and biases.
-        multipliers, state_precision: as for `from_rule`.
+        multipliers, state_precision, cautious_decay: as for `from_rule`.
 
     >>> w = {"kernel": jnp.zeros((4, 4))}
     >>> grads = {"kernel": jnp.diag(jnp.array([1.0, 0.3, 0.1, 0.03]))}
@@ -105,7 +107,9 @@ def muon(
     >>> print(jnp.diag(w["kernel"]).round(1))
     [-0.2 -0.2 -0.2 -0.2]
     """
-    shared = _Shared(learning_rate, plan, weight_decay, mask, multipliers, state_precision)
+    shared = _Shared(
+        learning_rate, plan, weight_decay, mask, multipliers, state_precision, cautious_decay
+    )
     adam = _Adam(adam_learning_rate, adam_b1, adam_b2, adam_eps).checked()
     return shared.optimizer(matrix.MUON, adam, momentum=momentum, nesterov=bool(nesterov))
 
@@ -125,6 +129,7 @@ def normuon(
     mask: PyTree = None,
     multipliers: PyTree = None,
     state_precision: Precision = "auto",
+    cautious_decay: bool = False,
 ) -> Link:
     """NorMuon (Li et al., 2025): Muon, with steps of about the same size for all neurons.
 
@@ -134,14 +139,17 @@ def normuon(
     Args:
         neuron_beta: β.
         learning_rate, momentum, nesterov, adam_learning_rate, adam_b1, adam_b2: as for `muon`.
-        adam_eps, plan, weight_decay, mask, multipliers, state_precision: as for `muon`.
+        adam_eps, plan, weight_decay, mask, multipliers, state_precision, cautious_decay: as for
+            `muon`.
 
     >>> w, grads = {"kernel": jnp.zeros((1, 2))}, {"kernel": jnp.array([[1.0, 0.1]])}
     >>> opt = normuon(1.0, plan={"kernel": sgdx.Matrix()})
     >>> print(opt.step(grads, opt.init(w), w)[1]["kernel"].round(1))
     [[-0.2 -0.2]]
     """
-    shared = _Shared(learning_rate, plan, weight_decay, mask, multipliers, state_precision)
+    shared = _Shared(
+        learning_rate, plan, weight_decay, mask, multipliers, state_precision, cautious_decay
+    )
     adam = _Adam(adam_learning_rate, adam_b1, adam_b2, adam_eps).checked()
     return shared.optimizer(
         preconditioned.NORMUON,
@@ -169,6 +177,7 @@ def mousse(
     mask: PyTree = None,
     multipliers: PyTree = None,
     state_precision: Precision = "auto",
+    cautious_decay: bool = False,
 ) -> Link:
     """Mousse (Zhang et al., 2026): Muon, in coordinates in which the momentum is partly whitened.
 
@@ -183,7 +192,7 @@ def mousse(
         longest_side: a longer side of a matrix is not whitened. None stands for 10,000.
         state_precision: as for `from_rule`, but L, R, A and B keep 32 bits.
         momentum, nesterov, adam_learning_rate, adam_b1, adam_b2, adam_eps: as for `muon`.
-        plan, weight_decay, mask, multipliers: as for `muon`.
+        plan, weight_decay, mask, multipliers, cautious_decay: as for `muon`.
 
     Once it has seen a gradient, it steps further where the gradients are small:
 
@@ -193,7 +202,9 @@ def mousse(
     [-0.1 -0.3]
     """
     _checks.check_numbers(_checks.COUNTING, refresh_every=refresh_every)
-    shared = _Shared(learning_rate, plan, weight_decay, mask, multipliers, state_precision)
+    shared = _Shared(
+        learning_rate, plan, weight_decay, mask, multipliers, state_precision, cautious_decay
+    )
     return shared.optimizer(
         preconditioned.mousse_rule(_longest(longest_side)),
         _Adam(adam_learning_rate, adam_b1, adam_b2, adam_eps).checked(),
@@ -220,6 +231,7 @@ def soap(
     mask: PyTree = None,
     multipliers: PyTree = None,
     state_precision: Precision = "auto",
+    cautious_decay: bool = False,
 ) -> Link:
     """SOAP (Vyas et al., 2024): Adam in the eigenbases A and B of the averages of GGᵀ and GᵀG.
 
@@ -239,7 +251,7 @@ def soap(
         weight_decay: λ; adds −ηλW to each step.
         mask: which weights decay, as for `from_rule`; by default all but gains and biases.
         state_precision: how Adam's moments are stored. The averages and bases keep 32 bits.
-        multipliers: as for `from_rule`.
+        multipliers, cautious_decay: as for `from_rule`.
 
     >>> w, opt = {"kernel": jnp.eye(3) + 1}, soap(0.05)
     >>> state = opt.init(w)
@@ -249,7 +261,9 @@ def soap(
     True
     """
     _checks.check_numbers(_checks.COUNTING, refresh_every=refresh_every)
-    shared = _Shared(learning_rate, plan, weight_decay, mask, multipliers, state_precision)
+    shared = _Shared(
+        learning_rate, plan, weight_decay, mask, multipliers, state_precision, cautious_decay
+    )
     return shared.optimizer(
         matrix.soap_rule(_longest(longest_side)),
         _Adam(adam_learning_rate, b1, b2, eps),
