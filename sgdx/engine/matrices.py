@@ -76,10 +76,10 @@ def run(
     rule, job = layout.rule, Job(layout, function, scalars, updates.seeds, updates.when)
     if isinstance(rule.function, Orthogonalizing):
         in_place = {name: tree for name, tree in trees.items() if name not in rule.shapes}
-        updates, in_place = updates.add(function, scalars, in_place)
+        updates, unwritten = updates.add(function, scalars, in_place)
         own_shaped = {name: trees[name] for name in rule.shapes}
         updates, own_shaped = _orthogonalized(updates, job, rule.function, own_shaped)
-        return updates.scaled(-scalars["lr"]), in_place | own_shaped
+        return updates.scaled(-scalars["lr"]), {**unwritten, **own_shaped}
     updates, stored = updates.evaluated()[0], dict(updates.by_leaf(trees))
 
     def operands(leaf: Leaf) -> Operands:

@@ -1,6 +1,6 @@
 """The optimizers that give a model's hidden matrices a rule of their own, and the rest AdamW."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
@@ -43,10 +43,10 @@ class _Shared(NamedTuple):
     multipliers: PyTree
     state_precision: Precision
 
-    def optimizer(self, rule: Rule, adam: _Adam, **hyperparameters: Hyperparameter) -> Link:
+    def optimizer(self, rule: Rule, adam: _Adam, **hyperparameters: Any) -> Link:
         """`rule` with its hyperparameters for the matrices, and AdamW for the other weights."""
         common = self.weight_decay, self.mask, self.multipliers, self.state_precision
-        matrices = from_rule(rule, self.learning_rate, *common, initial=None, **hyperparameters)
+        matrices = from_rule(rule, self.learning_rate, *common, **hyperparameters)
         rate = self.learning_rate if adam.learning_rate is None else adam.learning_rate
         if isinstance(rate, int | float):
             _checks.check_hyperparameters(_checks.NON_NEGATIVE, adam_learning_rate=rate)
