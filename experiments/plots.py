@@ -26,10 +26,13 @@ COLOURS |= {
     "adamw": "#d62728",
     "schedule_free_adamw": "#f39c12",
     "muon": "#009e73",
+    "normuon": "#a6a019",
+    "mousse": "#a64dc4",
     "soap": "#0072b2",
 }
 LABELS = {rule: rule.capitalize() for rule in COLOURS} | {"sgd": "SGD", "rmsprop": "RMSprop"}
 LABELS |= {"adamw": "AdamW", "schedule_free_adamw": "Schedule-Free", "soap": "SOAP"}
+LABELS |= {"normuon": "NorMuon"}
 
 
 def style(name: str) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Steps and seconds that SOAP, Muon and Schedule-Free need to reach tuned AdamW's loss."""
+"""Steps and seconds that the matrix rules and Schedule-Free need to reach tuned AdamW's loss."""
 
 import argparse
 import dataclasses
@@ -14,10 +14,21 @@ from experiments.results import Results, print_table, spread
 from experiments.studies.race import courses, search
 from experiments.studies.race.search import Run, Track
 
-# Each rule's first length of run, as a share of AdamW's.
-RULES = {"adamw": 1, "schedule_free_adamw": 1, "muon": 2 / 3, "soap": 1 / 2}
-ALSO_IN_BFLOAT16 = ("muon", "soap")
-COURSES = ("language-model", "conv-net", "autoencoder")
+# Where each rule's search starts: its length of run and its rate, as multiples of AdamW's.
+RULES = {
+    "adamw": (1, 1),
+    "schedule_free_adamw": (1, 2),
+    "muon": (2 / 3, 2),
+    "normuon": (2 / 3, 2),
+    "soap": (1 / 2, 2),
+    "mousse": (2 / 5, 4),
+}
+ALSO_IN_BFLOAT16 = ("muon", "soap", "mousse")
+LANGUAGE_MODELS = {
+    "language-model": courses.language_model,
+    "large-language-model": courses.large_language_model,
+}
+COURSES = (*LANGUAGE_MODELS, "conv-net", "autoencoder")
 TIMED_STEPS, TIMED_ROUNDS = 200, 3
 
 
@@ -32,19 +43,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--models", nargs="+", choices=COURSES, help="default: all, or one with --quick"
     )
+    parser.add_argument(
+        "--rules", nargs="+", choices=RULES, help="those that race against AdamW (default: all)"
+    )
 
 
 def _course(name: str, options: argparse.Namespace) -> courses.Course:
-    if name == "language-model":
+    if make := LANGUAGE_MODELS.get(name):
         if options.quick:
-            return courses.language_model(*[np.frombuffer(20 * b"a trial run. ", np.uint8)] * 2)
-        return courses.language_model(*data.imdb_text(options.imdb))
+            return make(*[np.frombuffer(20 * b"a trial run. ", np.uint8)] * 2)
+        return make(*data.imdb_text(options.imdb))
     digits = data.mnist_stand_in() if options.quick else data.mnist(options.mnist)
     return (courses.conv_net if name == "conv-net" else courses.autoencoder)(*digits)
 
 
 def run(options: argparse.Namespace) -> Results:
-    found = {}
+    found, chosen = {}, options.rules or (["muon"] if options.quick else RULES)
+    rules = [rule for rule in RULES if rule == "adamw" or rule in chosen]
     for name in options.models or (["conv-net"] if options.quick else COURSES):
         print(f"Racing on the {name}", flush=True)
         course = _course(name, options)
@@ -53,9 +68,9 @@ def run(options: argparse.Namespace) -> Results:
         track = Track(
             course, options.out / ("race-quick" if options.quick else "race") / f"{name}.json"
         )
-        found[name] = race(track, ["adamw", "muon"] if options.quick else list(RULES))
+        found[name] = race(track, rules)
         if name == "language-model" and not options.quick:
-            for rule in ALSO_IN_BFLOAT16:
+            for rule in (x for x in ALSO_IN_BFLOAT16 if x in rules):
                 _repeat_in_bfloat16(track, found[name]["rules"][rule])
         _time(track, found[name]["rules"], options.quick)
     return found
@@ -68,7 +83,9 @@ def race(track: Track, rules: list[str]) -> Results:
     target = float(np.mean(search.with_seeds(track.loss, adamw)["losses"]))
     found = {}
     for rule in rules:
-        first = adamw if rule == "adamw" else Run(rule, {}, adamw.rate, round(RULES[rule] * full))
+        share, factor = RULES[rule]
+        settings = adamw.settings if rule == "adamw" else {}
+        first = Run(rule, settings, factor * adamw.rate, round(share * full))
         runs = search.climb(track.loss, first, full, target)
         finish = next((run for run in runs if search.reaches(run, target)), runs[-1])
         found[rule] = {"runs": runs, "finish": finish}

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,10 +20,14 @@ from experiments.tuning import SEEDS
 WARMUP = 0.05
 FIRST_RATE = 0.01
 # Lengths of run, as shares of AdamW's.
-LADDER = (1 / 6, 1 / 4, 1 / 3, 1 / 2, 2 / 3, 1)
-# AdamW alone gets more than a rate: each of these is kept if it lowers the loss.
-ADAMW_START = {"b1": 0.9, "b2": 0.99, "weight_decay": 1e-4}
-ADAMW_TRIALS = (("b1", 0.8), ("b1", 0.95), ("b2", 0.95), ("b2", 0.999), ("weight_decay", 0.1))
+LADDER = (1 / 6, 1 / 4, 1 / 3, 2 / 5, 1 / 2, 2 / 3, 1)
+# AdamW alone has more than its rate tuned, since the other rules' defaults were chosen in the race.
+ADAMW_START = {"b1": 0.8, "b2": 0.95, "weight_decay": 0.1}
+ADAMW_CHOICES = {
+    "b1": (0.5, 0.7, 0.8, 0.9, 0.95, 0.98),
+    "b2": (0.8, 0.9, 0.95, 0.99, 0.999),
+    "weight_decay": (0.0, 0.03, 0.1, 0.3, 1.0),
+}
 _MOST_DOUBLINGS = 6
 
 
@@ -44,6 +48,9 @@ def _optimizer(rule: str, settings: Mapping[str, Any], rate: Any, steps: Any) ->
         falling = 1.0 if rule == "schedule_free_adamw" else (steps - done) / (steps * (1 - WARMUP))
         return rate * jnp.minimum((done + 1) / (steps * WARMUP), falling)
 
+    if rule == "adamw":
+        # As in the matrix rules, gains and biases do not decay.
+        settings = {**settings, "mask": lambda params: jax.tree.map(lambda w: w.ndim > 1, params)}
     return getattr(sgdx, rule)(schedule, **settings)
 
 
@@ -105,10 +112,27 @@ def with_seeds(loss: Callable[[Run], float], run: Run) -> Results:
 
 
 def tune_adamw(loss: Callable[[Run], float], steps: int) -> Run:
+    """Tunes the rate, then each other setting, and then the rate again, to within √2."""
     run = best_rate(loss, Run("adamw", ADAMW_START, FIRST_RATE, steps))
-    for name, value in ADAMW_TRIALS:
-        run = min(run, run._replace(settings={**run.settings, name: value}), key=loss)
-    return best_rate(loss, run)
+    for name, choices in ADAMW_CHOICES.items():
+        run = _best_choice(loss, run, name, choices)
+    run = best_rate(loss, run)
+    return min((run._replace(rate=run.rate * 2**power) for power in (0, -0.5, 0.5)), key=loss)
+
+
+def _best_choice(
+    loss: Callable[[Run], float], run: Run, name: str, choices: Sequence[float]
+) -> Run:
+    """Moves one setting along its choices until both of its neighbours are worse."""
+    while True:
+        place = choices.index(run.settings[name])
+        nearby = choices[max(place - 1, 0) : place + 2]
+        best = min(
+            run, *(run._replace(settings={**run.settings, name: x}) for x in nearby), key=loss
+        )
+        if best == run:
+            return run
+        run = best
 
 
 def climb(loss: Callable[[Run], float], first: Run, full: int, target: float) -> list[Results]:
