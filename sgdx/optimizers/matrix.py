@@ -1,6 +1,6 @@
 """The optimizers that give a model's hidden matrices a rule of their own, and the rest AdamW."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
@@ -44,7 +44,7 @@ class _Shared(NamedTuple):
     state_precision: Precision
     cautious_decay: bool
 
-    def optimizer(self, rule: Rule, adam: _Adam, **hyperparameters: Hyperparameter) -> Link:
+    def optimizer(self, rule: Rule, adam: _Adam, **hyperparameters: Any) -> Link:
         """`rule` with its hyperparameters for the matrices, and AdamW for the other weights."""
         common = keywords(self.learning_rate, *self[2:])
         matrices = from_rule(rule, **common | hyperparameters)

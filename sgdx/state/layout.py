@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 from sgdx import _trees
 from sgdx._propagation import varying_axes
 from sgdx._trees import Path, PyTree, is_16_bit
+from sgdx.rules.orthogonal import Orthogonalizing
 from sgdx.rules.plan import Matrix
 from sgdx.rules.rule import Rule, Shape
 from sgdx.state import storage
@@ -124,6 +125,9 @@ class Layout:
 
     def divided_axes(self, path: Path, weight: Shape) -> Shape:
         """The axes of a stack along which a mesh may divide all the moments, as it does bases."""
+        if isinstance(self.rule.function, Orthogonalizing):
+            # Its momentum is updated beside the weight.
+            return ()
         # An iterate is worked out from the moments and the weight together.
         is_divided = self.rule.scope == "matrix" and self.rule.shapes and not self.rule.iterate
         return self.matrix(path, weight).axes(weight)[0] if is_divided else ()

@@ -57,8 +57,9 @@ def _optimizer(rule: str, settings: Mapping[str, Any], rate: Any, steps: Any) ->
 class Track:
     """Runs on one course. Their losses are kept in a file, so that a race can be resumed."""
 
-    def __init__(self, course: Course, saved: Path) -> None:
-        self.course, self._saved = course, saved
+    def __init__(self, course: Course, saved: Path, **fixed: Any) -> None:
+        """Every run's optimizer also gets the `fixed` arguments."""
+        self.course, self._saved, self._fixed = course, saved, fixed
         self._losses = results.load(saved) if saved.exists() else {}
         self._data = jax.device_put(course.train)
         # The rate and the length are traced, so each rule is compiled once.
@@ -69,7 +70,7 @@ class Track:
         self, rule: str, dtype: str, settings: Any, rate: Any, steps: Any, seed: Any, data: Any
     ) -> Any:
         course, key = self.course, jax.random.key(seed)
-        optimizer = _optimizer(rule, settings, rate, steps.astype(float))
+        optimizer = _optimizer(rule, settings | self._fixed, rate, steps.astype(float))
         examples = len(jax.tree.leaves(data)[0])
 
         def step(count: jax.Array, carry: Any) -> Any:

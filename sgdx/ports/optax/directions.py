@@ -46,8 +46,9 @@ def _counting_twin(record: type, is_counted: bool) -> type:
 def trace(
     decay: Hyperparameter, nesterov: bool, dtype: DTypeLike | None, precision: Precision
 ) -> Link:
-    own = {"decay": decay, "nesterov": bool(nesterov)}
-    optimizer = from_rule(variants.OPTAX_TRACE, 1.0, None, None, None, precision, None, **own)
+    optimizer = from_rule(
+        variants.OPTAX_TRACE, 1.0, state_precision=precision, decay=decay, nesterov=bool(nesterov)
+    )
     return with_record(with_dtype(optimizer, "v", dtype), optax.TraceState, v="trace")
 
 
