@@ -51,6 +51,9 @@ _SLOW = (
     "tests/test_state_tools.py::test_orbax",
     "tests/test_format_1.py::test_every_rule_and_port",
     "tests/test_links.py::test_any_nesting",
+    "tests/test_hard_gradients.py::test_steps_are_bounded",
+    "tests/test_meshes.py::test_a_step_matches_one_device",
+    "tests/test_borrowed_code.py::test_schedules_made_anew",
     "tests/test_memory.py::test_steps_are_in_place",
     "tests/test_optax_port.py::test_every_optimizer",
 )

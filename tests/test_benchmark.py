@@ -43,7 +43,7 @@ def quick_results(name, folder):
 
 
 def test_the_precision_study(tmp_path):
-    losses = quick_results("precision", tmp_path)["digits"]
+    losses = quick_results("precision", tmp_path)["adam"]["digits"]
     assert losses["bfloat16"] == pytest.approx(losses["float32"], rel=0.01)
 
 

@@ -27,8 +27,11 @@ def assert_in_place(opt, step, allowed=0):
     assert memory.temp_size_in_bytes + unaliased < allowed + ELEMENTS / 4
 
 
-@pytest.mark.parametrize("interface", ["step", "update", "rows"])
-@pytest.mark.parametrize(("rule", "precision"), CASES)
+@pytest.mark.parametrize(
+    ("rule", "precision", "interface"),
+    # 8-bit Adamax refuses rows.
+    [(*x, y) for x in CASES for y in ("step", "update", "rows")[: 3 - (x == ("adamax", "8bit"))]],
+)
 def test_steps_are_in_place(rule, precision, interface):
     opt = make(rule, state_precision=precision, weight_decay=0.1 if precision == "auto" else None)
 

@@ -41,6 +41,12 @@ def test_a_quick_run_learns_and_reports(name, tmp_path, capsys):
     assert "| ---" in capsys.readouterr().out
 
 
+def test_the_width_study_compares_three_runs(tmp_path):
+    main(["width", "--quick", "--out", str(tmp_path)])
+    found = json.loads((tmp_path / "width-quick" / "results.json").read_text())["adamw"]
+    assert found["best plain"] <= found["as it is"] != found["with multipliers"]
+
+
 def test_the_listing_has_every_study(capsys):
     main(["--list"])
     listed = [line.split()[0] for line in capsys.readouterr().out.splitlines()]
