@@ -60,3 +60,14 @@ def through_xla():
     """What is compiled inside this is as on a back end that has no native loop."""
     with mock.patch.dict(os.environ, SGDX_NATIVE_LOOP="0"):
         yield
+
+
+class Loader:
+    def __init__(self, batches):
+        self.batches = batches
+
+    def __iter__(self):
+        return iter(self.batches)
+
+    def __len__(self):
+        return len(self.batches)

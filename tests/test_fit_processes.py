@@ -17,21 +17,11 @@ import numpy as np
 import pytest
 
 import sgdx
+from tests.common import Loader
 
 ROOT = Path(__file__).parent.parent
 # Indexed by batch, process and example.
 SHARES = np.random.default_rng(2).standard_normal((6, 2, 32, 16), np.float32)
-
-
-class Loader:
-    def __init__(self, batches):
-        self.batches = batches
-
-    def __iter__(self):
-        return iter(self.batches)
-
-    def __len__(self):
-        return len(self.batches)
 
 
 def loss(w, x):

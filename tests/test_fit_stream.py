@@ -11,23 +11,12 @@ import pytest
 
 import sgdx
 from sgdx.schedules import on_plateau
-from tests.common import cpu_mesh
+from tests.common import Loader, cpu_mesh
 from tests.test_fit import COUNTER, DATA, SGD, W, X, Y, assert_same, cliff, dropped_squares, squares
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 BATCHES = [(X[i : i + 4], Y[i : i + 4]) for i in range(0, 22, 4)]  # the last is short
-
-
-class Loader:
-    def __init__(self, batches):
-        self.batches = batches
-
-    def __iter__(self):
-        return iter(self.batches)
-
-    def __len__(self):
-        return len(self.batches)
 
 
 def refilled(batches):
