@@ -206,7 +206,7 @@ class _Layer:
         return self.slices[value, axis]
 
     def run(self, results: dict[Value, Array]) -> dict[Value, Array]:
-        """Run the moved nodes on the body's results. Returns the values that are not slices."""
+        """Run the moved nodes on the body's results. Returns those, and the nodes' outputs."""
         moved, sliced, found = self.loop.moved, self.loop.sliced, dict(results)
         self.slices |= {(y, 0): lax.expand_dims(x, [0]) for y, x in results.items() if y in sliced}
         if (is_read := ordering.gate([*results.values()])) is not None:
